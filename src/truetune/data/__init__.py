@@ -1,0 +1,1 @@
+"""Files to token rows with targets, and the order in which a run takes them."""

@@ -1,0 +1,1 @@
+"""Findings and metrics, laid out for people."""

@@ -1,0 +1,1 @@
+"""Evidence to findings, whatever framework the evidence came from."""

@@ -1,0 +1,1 @@
+"""Rows to loss to update."""

@@ -1,0 +1,294 @@
+"""The one options class behind flags, YAML, Python and the reference page."""
+
+import difflib
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import yaml
+
+from truetune.findings import UsageError
+
+Task = Literal["chat", "text"]
+TrainOn = Literal["answers", "last", "all"]
+Method = Literal["lora", "full"]
+Schedule = Literal["cosine", "linear", "constant"]
+Overlong = Literal["stop", "drop", "truncate"]
+BadRows = Literal["stop", "drop"]
+Precision = Literal["fp32", "bf16", "fp16"]
+EngineName = Literal["auto", "fast", "plain"]
+DeviceName = Literal["cuda", "cpu", "mps"]
+
+COLUMN_ROLES = ("prompt", "answer", "text", "label", "system", "messages")
+RUN_RECORD = "run"
+"""The key of a run's config.yaml that holds facts about the run, not options."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How an option's value is read, from text or from Python. `read` raises ValueError."""
+
+    metavar: str
+    expected: str
+    read: Callable[[Any], Any]
+
+
+def _one_of(literal: Any) -> Kind:
+    names = get_args(literal)
+    return Kind("|".join(names), f"one of {', '.join(names)}", lambda v: names[names.index(v)])
+
+
+def _number(cast: type, expected: str, allowed: Callable[[float], bool]) -> Kind:
+    def read(value: Any) -> Any:
+        number = cast(value)
+        if isinstance(value, bool) or number != float(value) or not math.isfinite(number):
+            raise ValueError
+        if not allowed(number):
+            raise ValueError
+        return number
+
+    return Kind("N" if cast is int else "X", expected, read)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError
+    return os.fspath(value)
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    names = value.split(",") if isinstance(value, str) else value
+    if not names or not all(_text(name).strip() for name in names):
+        raise ValueError
+    return tuple(name.strip() for name in names)
+
+
+def _pairs(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    pairs = (pair.split("=", 1) for pair in _names(value))
+    return {key.strip(): item.strip() for key, item in pairs}
+
+
+def _columns(value: Any) -> dict[str, str]:
+    columns = {role: str(name) for role, name in _pairs(value).items()}
+    if not set(columns) <= set(COLUMN_ROLES):
+        raise ValueError
+    return columns
+
+
+def _template_args(value: Any) -> dict[str, Any]:
+    if not isinstance(value, str):
+        return _pairs(value)
+    if value.lstrip().startswith("{"):
+        return dict(json.loads(value))
+    words = {"true": True, "false": False, "null": None}
+    return {
+        key: int(item) if item.isdecimal() else words.get(item.lower(), item)
+        for key, item in _pairs(value).items()
+    }
+
+
+def _evaluation(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        try:
+            value = float(_text(value))
+        except ValueError:
+            return _text(value)
+    if isinstance(value, int | float) and not 0 < value < 1:
+        raise ValueError
+    return value
+
+
+def _size(value: Any) -> int:
+    match = re.fullmatch(r"([\d.]+) *(?:([kmgt])(i?)b?|b)?", str(value).strip().lower())
+    if not match:
+        raise ValueError
+    number, unit, binary = match.groups()
+    size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
+    if size < 2**20:  # a bare "12" means gigabytes to its writer
+        raise ValueError
+    return size
+
+
+COUNT = _number(int, "a whole number from 1", lambda n: n >= 1)
+SEED = _number(int, "a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)
+POSITIVE = _number(float, "a number above 0", lambda x: x > 0)
+NOT_NEGATIVE = _number(float, "a number from 0", lambda x: x >= 0)
+SHARE = _number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
+WARMUP = _number(float, "whole steps, or a share below 1", lambda x: 0 <= x < 1 or x == abs(x // 1))
+COLUMNS = Kind("ROLE=NAME,...", f"ROLE=NAME pairs with roles {', '.join(COLUMN_ROLES)}", _columns)
+
+
+def _option(group: str, kind: Kind, help: str, default: Any = None, *, derived: str = "") -> Any:
+    """`derived` says where the value comes from when it is left as None."""
+    metadata = {"group": group, "kind": kind, "help": help, "derived": derived}
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A job's settings. None means: derive it from the model, the data and the machine."""
+
+    out: str | None = _option(
+        "Run",
+        Kind("DIR", "a path", _text),
+        "The run folder. An earlier run is never overwritten.",
+        derived="a new folder under runs/",
+    )
+    seed: int = _option("Run", SEED, "Seeds the order, the evaluation split and the adapter.", 0)
+
+    task: Task | None = _option(
+        "Data", _one_of(Task), "What the rows are.", derived="from the data's shape"
+    )
+    columns: dict[str, str] | None = _option(
+        "Data",
+        COLUMNS,
+        "Which column plays which role, as in prompt=A,answer=B.",
+        derived="from the column names",
+    )
+    system: str | None = _option(
+        "Data", Kind("TEXT", "text", _text), "A system prompt for rows that have none."
+    )
+    train_on: TrainOn = _option(
+        "Data", _one_of(TrainOn), "Every answer of a chat, its last, or all its tokens.", "answers"
+    )
+    chat_template: str | None = _option(
+        "Data",
+        Kind("FILE|MODEL|none", "a file, a model or none", _text),
+        "The chat template. With none, prompt and answer are joined as they are.",
+        derived="the model's",
+    )
+    template_args: dict[str, Any] | None = _option(
+        "Data",
+        Kind("NAME=VALUE,...", "NAME=VALUE pairs or a JSON object", _template_args),
+        "Arguments for the chat template, such as enable_thinking=false.",
+        derived="thinking as the data has it",
+    )
+    max_length: int | None = _option(
+        "Data",
+        COUNT,
+        "The most tokens in a row.",
+        derived="the model's context; text windows of 2,048",
+    )
+    overlong: Overlong = _option(
+        "Data",
+        _one_of(Overlong),
+        "What to do with a row that does not fit. Truncating drops a chat's trailing turns.",
+        "stop",
+    )
+    bad_rows: BadRows = _option(
+        "Data", _one_of(BadRows), "What to do with a row that cannot be read or rendered.", "stop"
+    )
+    eval: Any = _option(
+        "Data",
+        Kind("DATA|SHARE|none", "data, a share between 0 and 1, or none", _evaluation),
+        "The rows to evaluate on.",
+        derived="the dataset's validation split, else a small seeded share",
+    )
+
+    method: Method = _option("Method", _one_of(Method), "Train an adapter, or all weights.", "lora")
+    rank: int = _option("Method", COUNT, "LoRA's rank.", 16)
+    alpha: float | None = _option(
+        "Method", POSITIVE, "LoRA's update is scaled by alpha / rank.", derived="the rank"
+    )
+    dropout: float = _option("Method", SHARE, "LoRA's dropout.", 0.0)
+    target_modules: tuple[str, ...] | None = _option(
+        "Method",
+        Kind("NAME,...", "module names", _names),
+        "The modules that LoRA adapts, as in q_proj,v_proj.",
+        derived="all linear layers but the output head",
+    )
+
+    epochs: float | None = _option(
+        "Optimiser", POSITIVE, "Passes over the data.", derived="by the data's size"
+    )
+    steps: int | None = _option("Optimiser", COUNT, "Optimiser steps. Wins over --epochs.")
+    batch_size: int | None = _option(
+        "Optimiser", COUNT, "Rows per optimiser step.", derived="by the data's size"
+    )
+    lr: float | None = _option(
+        "Optimiser", POSITIVE, "The peak learning rate.", derived="by method and the run's length"
+    )
+    warmup: float | None = _option(
+        "Optimiser",
+        WARMUP,
+        "Warm-up steps or, below 1, a share of the run.",
+        derived="5% of the run",
+    )
+    schedule: Schedule = _option(
+        "Optimiser", _one_of(Schedule), "How the rate falls after the warm-up.", "cosine"
+    )
+    final_lr: float = _option("Optimiser", NOT_NEGATIVE, "The rate that the decay tends to.", 0.0)
+    weight_decay: float = _option(
+        "Optimiser", NOT_NEGATIVE, "AdamW's weight decay. Norms and biases are spared.", 0.0
+    )
+    max_grad_norm: float = _option(
+        "Optimiser", NOT_NEGATIVE, "Clip the gradient to this norm; 0 turns clipping off.", 1.0
+    )
+
+    device: DeviceName | None = _option(
+        "Machine", _one_of(DeviceName), "Where to train.", derived="an accelerator if there is one"
+    )
+    precision: Precision | None = _option(
+        "Machine",
+        _one_of(Precision),
+        "Of the arithmetic. Trained weights are float32.",
+        derived="the fastest in which the model does not overflow",
+    )
+    engine: EngineName = _option(
+        "Machine", _one_of(EngineName), "With fast, fail rather than take the plain path.", "auto"
+    )
+    max_memory: int | None = _option(
+        "Machine",
+        Kind("SIZE", "a size with its unit, such as 12GiB", _size),
+        "The most memory to use on a device.",
+        derived="what is free",
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, kind = getattr(self, option.name), option.metadata["kind"]
+            try:
+                read = option.default if value is None else kind.read(value)
+            except (ValueError, TypeError, OverflowError):
+                problem = f"{flag(option.name)} takes {kind.expected}, not {value!r}."
+                raise UsageError(problem) from None
+            object.__setattr__(self, option.name, read)
+
+    @classmethod
+    def gather(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:
+        """Options from a YAML file, overridden by those of `given` that are not None."""
+        values = _read_config(Path(config)) if config is not None else {}
+        given = {name: value for name, value in given.items() if value is not None}
+        if "epochs" in given:
+            values.pop("steps", None)  # or the file's steps would beat the flag
+        values |= given
+        known = [option.name for option in fields(cls)]
+        for name in values.keys() - set(known):
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "See `truetune train --help`."
+            raise UsageError(f"There is no option {name!r}. {hint}")
+        return cls(**values)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            values = yaml.safe_load(file) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot read the --config file {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must hold one `option: value` on each line.")
+    if values.pop(RUN_RECORD, None) is not None:
+        values.pop("out", None)  # a run's own config repeats the run, in a new folder
+    return {str(name).replace("-", "_"): value for name, value in values.items()}
