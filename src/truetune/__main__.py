@@ -1,0 +1,3 @@
+from truetune.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,83 @@
+"""The commands that take a model and data."""
+
+import json
+from dataclasses import asdict
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from truetune import api
+from truetune.cli.flags import takes_options
+from truetune.display import results
+from truetune.display.screen import Screen
+from truetune.findings import Stopped, findings_json, strict_json
+
+FIRST_FEW = 3
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")]
+Data = Annotated[
+    str, typer.Argument(metavar="DATA", help="A file, a folder, a glob or a Hub dataset.")
+]
+
+
+@takes_options
+def train(context: typer.Context, model: Model, data: Data, **options: Any) -> None:
+    """Check, train, evaluate, save, and verify what was saved."""
+    run = api.train(model, data, observer=context.obj, **options)
+    results.trained(Screen(), run)
+
+
+@takes_options
+def check(
+    context: typer.Context,
+    model: Model,
+    data: Data,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print findings, data, choices and proofs as JSON.")
+    ] = False,
+    **options: Any,
+) -> None:
+    """Do all that train does before step 1. Write no run."""
+    report = api.check(model, data, observer=context.obj, **options)
+    if as_json:
+        whole = strict_json(asdict(report)) | findings_json(report.findings)
+        Screen().verbatim([json.dumps(whole, indent=2, default=str)])
+    else:
+        results.checked(Screen(), report)
+    if not report.ok:
+        raise Stopped(*report.findings)
+
+
+@takes_options
+def show(
+    context: typer.Context,
+    model: Model,
+    data: Data,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a line of row, input_ids and labels for each.")
+    ] = False,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help=f"How many sequences to print. Default: {FIRST_FEW}; with --json, all.",
+        ),
+    ] = None,
+    start: Annotated[
+        int, typer.Option(metavar="ROW", min=1, show_default=False, help="Begin at this row.")
+    ] = 1,
+    **options: Any,
+) -> None:
+    """Print rows as the model sees them, with their targets highlighted."""
+    rows = (row for row in api.show(model, data, **options) if row.row >= start)
+    if as_json:
+        Screen().verbatim(
+            json.dumps({"row": row.row, "input_ids": row.input_ids, "labels": row.labels})
+            for row in islice(rows, limit)
+        )
+        return
+    results.shown(Screen(), islice(rows, limit or FIRST_FEW))
+    if more := next(rows, None):
+        context.obj.stage(f"There is more: try --start {more.row}, --limit N or --json")

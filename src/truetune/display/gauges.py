@@ -1,0 +1,78 @@
+"""Training's progress as a bar on a terminal, and as occasional lines in a log."""
+
+import logging
+import math
+import sys
+import time
+from typing import TextIO
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from truetune.display.meter import Meter
+from truetune.display.screen import Screen, text
+from truetune.progress import StepMetrics
+
+
+class Lines:
+    """Draws the first step, the last, and one every `interval` seconds between them."""
+
+    interval = 10.0
+
+    def __init__(self, screen: Screen, meter: Meter) -> None:
+        self.screen = screen
+        self.meter = meter
+        self._drawn_step = meter.done
+        self._drawn_at = -math.inf
+
+    def stepped(self, metrics: StepMetrics) -> None:
+        self.meter.record(metrics)
+        if (now := time.monotonic()) - self._drawn_at >= self.interval:
+            self._drawn_step, self._drawn_at = metrics.step, now
+            self.draw()
+
+    def draw(self) -> None:
+        self.screen.say(text(self.meter))
+
+    def close(self) -> None:
+        if self._drawn_step != self.meter.done:
+            self.draw()
+
+
+class Bar:
+    """Redraws itself from a thread. What others write meanwhile goes above it."""
+
+    def __init__(self, screen: Screen, meter: Meter) -> None:
+        self.meter = meter
+        self._stderr = sys.stderr
+        self._live = Live(
+            console=screen,
+            get_renderable=self._picture,
+            refresh_per_second=4,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._live.start(refresh=True)
+        _move_logging(self._stderr, sys.stderr)
+
+    def stepped(self, metrics: StepMetrics) -> None:
+        self.meter.record(metrics)
+
+    def close(self) -> None:
+        _move_logging(sys.stderr, self._stderr)
+        self._live.stop()
+
+    def _picture(self) -> Table:
+        line = Table.grid(padding=(0, 1))
+        line.add_column()
+        line.add_column(no_wrap=True, overflow="crop")
+        line.add_row(ProgressBar(self.meter.steps, self.meter.done, width=20), text(self.meter))
+        return line
+
+
+def _move_logging(old: TextIO, new: TextIO) -> None:
+    """Libraries' log handlers keep the stream that they were made with, and would cut the bar."""
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and handler.stream is old:
+                handler.setStream(new)

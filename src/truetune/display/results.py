@@ -1,0 +1,47 @@
+"""What a command prints on standard output when it is done."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterable
+
+from rich.text import Text
+
+from truetune.display import wording
+from truetune.display.rows import highlighted
+from truetune.display.screen import Screen, text
+from truetune.progress import Report, Run, ShownRow
+
+
+def trained(screen: Screen, run: Run) -> None:
+    lines = {
+        "Evaluation loss": wording.evaluation(run.eval_losses),
+        "Findings": wording.tally(run.findings) if run.findings else None,
+        "Model": run.model_dir,
+        "Report": run.folder / "report.html",
+        "Try it": "\n  " + command_to_try(run),
+    }
+    screen.say(*(Text.assemble((f"{k}: ", "bold"), text(v)) for k, v in lines.items() if v))
+
+
+def command_to_try(run: Run) -> str:
+    """A shell command that gets an answer from the saved model, with the stock libraries."""
+    folder = json.dumps(str(run.model_dir), ensure_ascii=False)
+    prompt, answer = '"Hello"', '[0]["generated_text"]'
+    if (run.model_dir / "chat_template.jinja").exists():
+        prompt, answer = f'[{{"role": "user", "content": {prompt}}}]', answer + '[-1]["content"]'
+    ask = f'pipeline("text-generation", {folder})({prompt}){answer}'
+    return shlex.join([sys.executable, "-c", f"from transformers import pipeline; print({ask})"])
+
+
+def checked(screen: Screen, report: Report) -> None:
+    verdict = ("Ready to train", "bold green") if report.ok else ("Not ready to train", "bold red")
+    proofs = wording.counted(len(report.proofs), "proof")
+    screen.say(Text.assemble(verdict, f": {proofs} passed, {wording.tally(report.findings)}."))
+
+
+def shown(screen: Screen, rows: Iterable[ShownRow]) -> None:
+    for row in rows:
+        screen.say(*highlighted(screen, row), Text())
+        if screen.quiet:
+            break
