@@ -1,4 +1,4 @@
-"""Training's progress as a bar on a terminal, and as occasional lines in a log."""
+"""Training's progress as a bar on a terminal, a plot in a notebook, or occasional lines."""
 
 import logging
 import math
@@ -10,7 +10,9 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from truetune.display import charts
 from truetune.display.meter import Meter
+from truetune.display.pages import render
 from truetune.display.screen import Screen, text
 from truetune.progress import StepMetrics
 
@@ -38,6 +40,34 @@ class Lines:
     def close(self) -> None:
         if self._drawn_step != self.meter.done:
             self.draw()
+
+
+class Cell(Lines):
+    """Redraws one output of a notebook's cell."""
+
+    interval = 2.0
+
+    def __init__(self, screen: Screen, meter: Meter) -> None:
+        from IPython.display import display
+
+        super().__init__(screen, meter)
+        self._losses: dict[int, float] = {}
+        self._skipped: list[int] = []
+        self._output = display(self._picture(), raw=True, display_id=True)
+
+    def stepped(self, metrics: StepMetrics) -> None:
+        self._losses[metrics.step] = metrics.loss
+        if metrics.skipped:
+            self._skipped.append(metrics.step)
+        super().stepped(metrics)
+
+    def draw(self) -> None:
+        self._output.update(self._picture(), raw=True)
+
+    def _picture(self) -> dict[str, str]:
+        loss = charts.curve(self._losses, self.meter.steps, self._skipped)
+        page = render("cell.html", meter=self.meter, loss=loss)
+        return {"text/plain": str(self.meter), "text/html": page}
 
 
 class Bar:
@@ -68,6 +98,12 @@ class Bar:
         line.add_column(no_wrap=True, overflow="crop")
         line.add_row(ProgressBar(self.meter.steps, self.meter.done, width=20), text(self.meter))
         return line
+
+
+def gauge_for(screen: Screen, meter: Meter) -> Bar | Lines:
+    if screen.is_jupyter:
+        return Cell(screen, meter)
+    return Bar(screen, meter) if screen.is_interactive else Lines(screen, meter)
 
 
 def _move_logging(old: TextIO, new: TextIO) -> None:

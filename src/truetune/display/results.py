@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from truetune.display import wording
+from truetune.display import report, wording
 from truetune.display.rows import highlighted
 from truetune.display.screen import Screen, text
 from truetune.progress import Report, Run, ShownRow
@@ -18,7 +18,7 @@ def trained(screen: Screen, run: Run) -> None:
         "Evaluation loss": wording.evaluation(run.eval_losses),
         "Findings": wording.tally(run.findings) if run.findings else None,
         "Model": run.model_dir,
-        "Report": run.folder / "report.html",
+        "Report": run.folder / report.FILE_NAME,
         "Try it": "\n  " + command_to_try(run),
     }
     screen.say(*(Text.assemble((f"{k}: ", "bold"), text(v)) for k, v in lines.items() if v))
@@ -34,10 +34,10 @@ def command_to_try(run: Run) -> str:
     return shlex.join([sys.executable, "-c", f"from transformers import pipeline; print({ask})"])
 
 
-def checked(screen: Screen, report: Report) -> None:
-    verdict = ("Ready to train", "bold green") if report.ok else ("Not ready to train", "bold red")
-    proofs = wording.counted(len(report.proofs), "proof")
-    screen.say(Text.assemble(verdict, f": {proofs} passed, {wording.tally(report.findings)}."))
+def checked(screen: Screen, result: Report) -> None:
+    verdict = ("Ready to train", "bold green") if result.ok else ("Not ready to train", "bold red")
+    proofs = wording.counted(len(result.proofs), "proof")
+    screen.say(Text.assemble(verdict, f": {proofs} passed, {wording.tally(result.findings)}."))
 
 
 def shown(screen: Screen, rows: Iterable[ShownRow]) -> None:

@@ -15,7 +15,7 @@ KEPT_LINES = 5
 
 
 def highlighted(screen: Screen, row: ShownRow, *, brief: bool = False) -> list[Text]:
-    """A heading and the row. A brief row loses middles: it is at the edges that targets go wrong."""
+    """A heading and the row. A brief row loses middles, since targets go wrong at edges."""
     opening, closing = "⟦⟧" if screen.encoding.startswith("utf") else ("[[", "]]")
     targets = sum(label != -100 for label in row.labels)
     heading = Text.assemble(

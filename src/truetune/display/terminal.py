@@ -5,7 +5,7 @@ from typing import Any, Self
 from rich.text import Text
 
 from truetune.display import wording
-from truetune.display.gauges import Bar, Lines
+from truetune.display.gauges import Bar, Lines, gauge_for
 from truetune.display.meter import Meter
 from truetune.display.rows import highlighted
 from truetune.display.screen import Screen, text
@@ -76,8 +76,7 @@ class Terminal(Observer):
         self._screen.say(Text.assemble(("error: ", STYLES["error"]), text(problem)))
 
     def started(self, steps: int, done: int) -> None:
-        gauge = Bar if self._screen.is_interactive else Lines
-        self._gauge = gauge(self._screen, Meter(steps, done))
+        self._gauge = gauge_for(self._screen, Meter(steps, done))
 
     def stepped(self, metrics: StepMetrics) -> None:
         if self._gauge:

@@ -41,8 +41,8 @@ def loss(number: float) -> str:
     return f"{number:.4f}" if number == 0 or 1e-3 <= abs(number) < 1e4 else f"{number:.2e}"
 
 
-def value(item: Any) -> str:
-    """Any value of a choice or of evidence, with a long list cut short."""
+def value(item: Any, most: int = MOST_ITEMS) -> str:
+    """Any value of a choice or of evidence. A list is cut short after `most` items."""
     match item:
         case None:
             return "none"
@@ -51,17 +51,17 @@ def value(item: Any) -> str:
         case int():
             return f"{item:,}"
         case float():
-            return f"{item:,.0f}" if 1e4 <= abs(item) < 1e9 else f"{item:.4g}"
+            return f"{item:,.0f}" if 1e3 <= abs(item) < 1e9 else f"{item:.4g}"
         case Mapping():
-            return _listed([f"{key}={value(each)}" for key, each in item.items()])
+            return _listed([f"{key}={value(each)}" for key, each in item.items()], most)
         case list() | tuple():  # a thousands mark would read as a separator
-            return _listed([str(each) if type(each) is int else value(each) for each in item])
+            return _listed([str(each) if type(each) is int else value(each) for each in item], most)
     return str(item)
 
 
-def _listed(items: list[str]) -> str:
-    more = f" and {len(items) - MOST_ITEMS:,} more" if len(items) > MOST_ITEMS else ""
-    return ", ".join(items[:MOST_ITEMS]) + more if items else "none"
+def _listed(items: list[str], most: int = MOST_ITEMS) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more if items else "none"
 
 
 def choice(made: Choice) -> tuple[str, str, str]:
