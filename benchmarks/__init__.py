@@ -1,0 +1,1 @@
+"""Timings of truetune beside its peers. Not part of the package."""
