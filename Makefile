@@ -1,0 +1,40 @@
+PYTHON ?= python3
+# The folder of the tools, ending in a slash. Name another to use an environment of your own.
+BIN ?= .venv/bin/
+DEV = $(filter .venv/%,$(BIN).dev)
+INSTALL = .venv/bin/python -m pip install --disable-pip-version-check -c constraints.txt
+
+.PHONY: test lint gpu-test bench demo
+
+test: lint
+	$(BIN)python -m pytest $(ARGS)
+
+lint: $(DEV)
+	$(BIN)ruff check
+	$(BIN)ruff format --check
+	$(BIN)mypy
+	$(BIN)lint-imports
+
+gpu-test: $(DEV)
+	$(BIN)python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"
+	$(BIN)python -m pytest -m gpu $(ARGS)
+
+bench: $(DEV)
+	$(BIN)python -m benchmarks.speed $(ARGS)
+
+demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+demo: $(filter .venv/%,$(BIN).core)
+	$(BIN)truetune train HuggingFaceTB/SmolLM2-135M-Instruct examples/comments.jsonl \
+		--config examples/comments.yaml --out $(RUN)
+	$(BIN)python examples/before_and_after.py $(RUN)/model examples/comments_unseen.jsonl
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/bin/.core: pyproject.toml constraints.txt | .venv/bin/python
+	$(INSTALL) -e .
+	touch $@
+
+.venv/bin/.dev: pyproject.toml constraints.txt | .venv/bin/python
+	$(INSTALL) -e '.[dev]'
+	touch $@ .venv/bin/.core
