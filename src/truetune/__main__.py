@@ -1,3 +1,3 @@
 from truetune.cli import main
 
-raise SystemExit(main())
+main()

@@ -11,7 +11,7 @@ from truetune import api
 from truetune.cli.flags import takes_options
 from truetune.display import results
 from truetune.display.screen import Screen
-from truetune.findings import Stopped, findings_json, strict_json
+from truetune.findings import Stopped, UsageError, findings_json, strict_json
 
 FIRST_FEW = 3
 
@@ -78,6 +78,8 @@ def show(
             for row in islice(rows, limit)
         )
         return
-    results.shown(Screen(), islice(rows, limit or FIRST_FEW))
-    if more := next(rows, None):
-        context.obj.stage(f"There is more: try --start {more.row}, --limit N or --json")
+    if not (first := list(islice(rows, limit or FIRST_FEW))):
+        raise UsageError(f"No row from {start:,} on is trained. Give a lower --start.")
+    results.shown(Screen(), first)
+    if next(rows, None):
+        context.obj.stage("There is more: see it with --limit N, --start ROW or --json.")

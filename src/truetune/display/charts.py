@@ -37,7 +37,7 @@ class Axis:
             gap = next(unit * times for times in (1, 2, 5, 10, 20) if unit * times >= least)
             first, last = math.ceil(self.low / gap), math.floor(self.high / gap)
             values = [gap * times for times in range(first, last + 1)]
-        return [(self.at(value), f"{value:,g}") for value in values]
+        return [(self.at(value), _label(value)) for value in values]
 
 
 @dataclass(frozen=True)
@@ -113,3 +113,10 @@ def _axis_for(values: Sequence[float], log_allowed: bool) -> Axis:
     if log_allowed and 0 < low * LOG_SCALE_FROM < high:
         return Axis(low / 1.5, high * 1.5, log=True)
     return Axis(min(low, 0), high * 1.05 if high > 0 else 1)
+
+
+def _label(value: float) -> str:
+    if value == 0 or 0.01 <= abs(value) < 1e6:
+        return f"{value:,g}"
+    digits, power = f"{value:.2e}".split("e")
+    return f"{float(digits):g}e{int(power)}"

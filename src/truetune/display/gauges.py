@@ -80,9 +80,10 @@ class Bar:
             console=screen,
             get_renderable=self._picture,
             refresh_per_second=4,
-            redirect_stdout=sys.stdout.isatty(),
+            redirect_stdout=Screen().is_terminal,
         )
         self._live.start(refresh=True)
+        screen.show_cursor()  # or a killed run would leave it hidden
         _move_logging(self._stderr, sys.stderr)
 
     def stepped(self, metrics: StepMetrics) -> None:
@@ -110,5 +111,5 @@ def _move_logging(old: TextIO, new: TextIO) -> None:
     """Libraries' log handlers keep the stream that they were made with, and would cut the bar."""
     for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
         for handler in getattr(logger, "handlers", ()):
-            if isinstance(handler, logging.StreamHandler) and handler.stream is old:
+            if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:
                 handler.setStream(new)

@@ -19,9 +19,12 @@ def trained(screen: Screen, run: Run) -> None:
         "Findings": wording.tally(run.findings) if run.findings else None,
         "Model": run.model_dir,
         "Report": run.folder / report.FILE_NAME,
-        "Try it": "\n  " + command_to_try(run),
     }
-    screen.say(*(Text.assemble((f"{k}: ", "bold"), text(v)) for k, v in lines.items() if v))
+    screen.say(
+        *(Text.assemble((f"{name}: ", "bold"), text(said)) for name, said in lines.items() if said),
+        Text("Try it:", "bold"),
+        text("  " + command_to_try(run)),
+    )
 
 
 def command_to_try(run: Run) -> str:
@@ -30,7 +33,7 @@ def command_to_try(run: Run) -> str:
     prompt, answer = '"Hello"', '[0]["generated_text"]'
     if (run.model_dir / "chat_template.jinja").exists():
         prompt, answer = f'[{{"role": "user", "content": {prompt}}}]', answer + '[-1]["content"]'
-    ask = f'pipeline("text-generation", {folder})({prompt}){answer}'
+    ask = f'pipeline("text-generation", {folder})({prompt}, do_sample=False){answer}'
     return shlex.join([sys.executable, "-c", f"from transformers import pipeline; print({ask})"])
 
 
@@ -43,5 +46,3 @@ def checked(screen: Screen, result: Report) -> None:
 def shown(screen: Screen, rows: Iterable[ShownRow]) -> None:
     for row in rows:
         screen.say(*highlighted(screen, row), Text())
-        if screen.quiet:
-            break

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
@@ -38,7 +39,7 @@ class Screen(Console):
     def on_broken_pipe(self) -> None:
         """Carry on unheard. A closed pipe costs neither a run nor its exit status."""
         self.quiet = True
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        with Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), self.file.fileno())
 
 

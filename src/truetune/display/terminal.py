@@ -63,7 +63,7 @@ class Terminal(Observer):
             "help": finding.fix,
         }
         self._screen.say(
-            Text.assemble(label, text(finding.message, "bold")),
+            self._screen.hang(Text(), Text.assemble(label, text(finding.message, "bold"))),
             *(
                 self._screen.hang(Text(f"  {name}: ", "cyan"), text(detail))
                 for name, detail in details.items()

@@ -1,5 +1,6 @@
 """Figures, choices and evidence in words, the same in a terminal and on a page."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -29,7 +30,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def duration(seconds: float) -> str:
-    minutes, second = divmod(round(seconds), 60)
+    minutes, second = divmod(math.ceil(seconds), 60)
     hours, minute = divmod(minutes, 60)
     if hours:
         return f"{hours}h {minute:02}m"
