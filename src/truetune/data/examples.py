@@ -1,0 +1,58 @@
+"""Examples: what a row of data means, whatever its file, its shape or the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class BadRow(Exception):
+    """A row that cannot be used. The message completes "train.jsonl line 17 ..."."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    """system, user, assistant or tool."""
+    content: str
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""
+    """Of the call that a tool's message answers."""
+    name: str = ""
+    trained: bool = True
+    """False for an answer that is only context."""
+
+
+@dataclass(slots=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    label: str | None = None
+    """The class, in text + label data. It is the last message's content too."""
+
+
+@dataclass(slots=True)
+class Text:
+    """A document, or a chat that already has its template applied."""
+
+    text: str
+    continues: bool = False
+    """The next example holds more of the same document."""
+
+
+@dataclass(slots=True)
+class Tokens:
+    ids: NDArray[np.int32]
+    is_target: NDArray[np.bool_]
+
+
+Example = Chat | Text | Tokens

@@ -1,0 +1,166 @@
+"""DATA to token rows with targets: the package's way in."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truetune.data.build import Built, build
+from truetune.data.rows import Row
+from truetune.data.shapes import IGNORED
+from truetune.data.sources import Source, open_source
+from truetune.data.split import FEWEST_ROWS, default_share, held_out
+from truetune.data.store import Rows
+from truetune.data.tally import Account
+from truetune.findings import Finding, Stopped, UsageError, errors
+from truetune.options import Options
+from truetune.progress import Choice, ShownRow
+
+__all__ = ["Prepared", "Rows", "prepare"]
+
+
+@dataclass(kw_only=True)
+class Prepared:
+    train: Rows
+    eval: Rows
+    whole: Rows
+    """All of DATA, before any share was held out."""
+    task: str
+    tokenizer: Any
+    vocab_size: int
+    """The embedding rows that are needed."""
+    new_token_ids: list[int]
+    """Tokens that the chat template adds, whose rows must be trained."""
+    special_token_ids: list[int]
+    """Special and added tokens that occur in the rows."""
+    stop_token_ids: list[int]
+    max_length: int
+    fingerprint: str
+    findings: list[Finding]
+    choices: list[Choice]
+    built: Built
+
+    def where(self, number: int) -> str:
+        return self.built.places.where(number)
+
+    def shown(self) -> Iterator[ShownRow]:
+        """In the data's order. If rows stop the job, it raises `Stopped` after the others."""
+        for unit in range(len(self.whole)):
+            yield from map(self.show, self.whole.take([unit]))
+        if errors(self.findings):
+            raise Stopped(*self.findings)
+
+    def show(self, row: Row) -> ShownRow:
+        ids, flags = row.ids.tolist(), [False, *row.is_target[1:].tolist()]
+        decode = self.tokenizer.backend_tokenizer.decode
+        pieces, at = [], 0
+        for trained, run in groupby(flags):
+            end = at + len(list(run))
+            # Decoding drops a leading space, so each run is decoded after the token before it.
+            lead = ids[max(at - 1, 0) : at]
+            pieces.append((decode(lead + ids[at:end], False)[len(decode(lead, False)) :], trained))
+            at = end
+        labels = [i if trained else IGNORED for i, trained in zip(ids, flags, strict=True)]
+        return ShownRow(row.number, ids, labels, pieces)
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """With the chat template, into which its arguments are written."""
+        self.tokenizer.save_pretrained(folder)
+
+
+def prepare(model: str, data: Any, options: Options) -> Prepared:
+    """Loads the model's tokenizer and config, and never its weights."""
+    source = open_source(data)
+    given = options.eval
+    if isinstance(given, str) and given.lower() == "none":
+        given = "none"
+    apart = source.validation if given is None else given
+    is_data = apart is not None and not isinstance(apart, float) and not _is_none(apart)
+    built = build(model, source, open_source(apart) if is_data else None, options)
+
+    store, vocabulary = built.store, built.vocabulary
+    account = Account(built.tally, len(store.positions), built.places.where, options)
+    account.refuse_unreadable()
+    findings = [*account.findings(built.max_length, vocabulary.context), *_left_out(source)]
+    whole, evaluation = (
+        Rows(store, u) for u in np.split(np.arange(len(store.keys)), [built.units])
+    )
+    train, choices = whole, list(built.choices)
+    if not len(whole) and not errors(findings):
+        findings.append(_nothing_left(findings))
+    if not len(whole):
+        raise Stopped(*findings)
+    if is_data and given is None:
+        named = apart if isinstance(apart, str | list) else None
+        choices.append(Choice("eval", named, "the dataset's validation split"))
+    elif not is_data and not _is_none(given):
+        train, evaluation, choice = _split(whole, given, options.seed)
+        choices.append(choice)
+
+    fingerprint = hashlib.sha256(train.units.tobytes())
+    fingerprint.update(built.undated.encode() or store.keys.tobytes())
+    size = len(vocabulary.tokenizer)
+    beyond = [i for i in built.special_ids if vocabulary.rows <= i < size]
+    new = sorted({*vocabulary.new_ids, *beyond})
+    return Prepared(
+        train=train,
+        eval=evaluation,
+        whole=whole,
+        task=built.task,
+        tokenizer=vocabulary.tokenizer,
+        vocab_size=max(vocabulary.rows, size if new else 0),
+        new_token_ids=new,
+        special_token_ids=built.special_ids,
+        stop_token_ids=[vocabulary.id(token) for token in built.stops],
+        max_length=built.max_length,
+        fingerprint=fingerprint.hexdigest()[:32],
+        findings=findings,
+        choices=choices,
+        built=built,
+    )
+
+
+def _is_none(value: Any) -> bool:
+    return isinstance(value, str) and value == "none"
+
+
+def _split(whole: Rows, given: float | None, seed: int) -> tuple[Rows, Rows, Choice]:
+    share = given or default_share(len(whole))
+    held = held_out(whole.keys, share, seed) if share else np.zeros(len(whole), bool)
+    if held.any():
+        why = f"{held.sum():,} seeded rows, none of which is also trained on"
+        choice = Choice("eval", share, why)
+    elif given:
+        raise UsageError(
+            f"--eval {given} cannot hold out a row: there are too few different ones. Give a "
+            "larger share, a file or none."
+        )
+    else:
+        why = "the rows repeat too often" if share else f"under {FEWEST_ROWS} rows, all are needed"
+        choice = Choice("eval", "none", why)
+    return Rows(whole.store, whole.units[~held]), Rows(whole.store, whole.units[held]), choice
+
+
+def _left_out(source: Source) -> Iterator[Finding]:
+    if source.left_out:
+        yield Finding(
+            code="files-left-out",
+            severity="warning",
+            message=f"{len(source.left_out):,} files in {source.name} are not trained on: they are "
+            "named as test rows, or are of another kind than the rest.",
+            evidence={"files": len(source.left_out), "first": list(source.left_out[:5])},
+            fix="To choose the files yourself, give a glob as the data.",
+        )
+
+
+def _nothing_left(findings: list[Finding]) -> Finding:
+    return Finding(
+        code="no-targets",
+        severity="error",
+        message="No row is left to train on.",
+        fix=findings[0].fix if findings else "Give data with at least two tokens in a row.",
+    )

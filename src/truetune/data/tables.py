@@ -1,0 +1,172 @@
+"""CSV, TSV and xlsx: grids of text cells, in which the header has to be found."""
+
+import csv
+import datetime
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from truetune.data.examples import BadRow
+from truetune.data.names import KNOWN, normal
+from truetune.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, choose_part
+from truetune.findings import UsageError
+
+Line = tuple[int, list[str]]
+SEPARATORS = ",\t;|"
+SAMPLE = 200
+
+
+def delimited(open_text: Callable[[], TextIO], name: str, wanted: set[str]) -> Iterator[Record]:
+    """`wanted` are the columns that the user named."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+
+    def lines(separator: str, *, quoted: bool, strict: bool = True) -> Iterator[Line]:
+        with open_text() as file:
+            yield from _lines(file, name, separator, quoted, strict)
+
+    def fit(separator: str) -> tuple[int, float]:
+        sample = list(islice(lines(separator, quoted=True, strict=False), SAMPLE))
+        names = max((_known(cells, wanted) for _, cells in sample[:20]), default=0)
+        widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
+        return names, max(widths.values(), default=0)
+
+    separator = max(SEPARATORS if ".tsv" not in name.lower() else "\t,;|", key=fit)
+    quoted = separator != "\t" or _is_quoted(lines(separator, quoted=True))
+    return _records(lines(separator, quoted=quoted), name, wanted)
+
+
+def _lines(file: TextIO, name: str, separator: str, quoted: bool, strict: bool) -> Iterator[Line]:
+    reader = csv.reader(
+        iter(lambda: file.readline(MAX_ROW_SIZE + 1), ""),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=strict,
+    )
+    start = 1
+    try:
+        for cells in reader:
+            if sum(map(len, cells)) + len(cells) > MAX_ROW_SIZE:
+                raise UsageError(f"{name} line {start} {TOO_LARGE}.")
+            if any(map(str.strip, cells)):
+                yield start, cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise UsageError(f"{name} line {start} {TOO_LARGE}, or leaves a quote open.") from None
+        raise UsageError(
+            f"{name} line {start} has a stray or unclosed quote ({error}). Put the whole cell in "
+            'quotes, and write each quote inside it as "".'
+        ) from None
+
+
+def _is_quoted(lines: Iterator[Line]) -> bool:
+    """Many TSV files know no quoting: there, a quote is text, and would swallow the next rows."""
+    try:
+        deque(lines, maxlen=0)
+    except UsageError:
+        return False
+    return True
+
+
+def workbook(path: Path, name: str, sheet: str | None, wanted: set[str]) -> Iterator[Record]:
+    import openpyxl
+
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+
+        def lines(title: str) -> Iterator[Line]:
+            book[title].reset_dimensions()  # some programs write wrong ones
+            for number, row in enumerate(book[title].iter_rows(), 1):
+                cells = [_displayed(cell) for cell in row]
+                if any(map(str.strip, cells)):
+                    yield number, cells
+
+        heads = {page.title: list(islice(lines(page.title), 20)) for page in book.worksheets}
+        filled = [title for title, head in heads.items() if head]
+        named = [t for t in filled if any(_known(cells, wanted) for _, cells in heads[t])]
+        title = choose_part(name, "sheet", filled if sheet else named or filled, sheet)
+        yield from _records(lines(title), name, wanted, ragged=True)
+
+
+def _displayed(cell: Any) -> str:
+    """A cell as its writer saw it: 7 in the format 000 is 007."""
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    if not isinstance(value, int | float):
+        return str(value)
+    style = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format)
+    if not style:
+        return f"{value:.15g}" if isinstance(value, float) else str(value)
+    commas, digits, decimals, percent = style.groups("")
+    width = len(digits) + (len(decimals) + 1 if decimals else 0)
+    return f"{value * (100 if percent else 1):0{width}{commas[1:2]}.{len(decimals)}f}{percent}"
+
+
+def _known(cells: Iterable[str], wanted: set[str]) -> int:
+    names = {normal(cell) for cell in cells if len(cell) < 100}
+    return len(names & (KNOWN | {normal(name) for name in wanted if not name.isdecimal()}))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _records(
+    lines: Iterator[Line], name: str, wanted: set[str], *, ragged: bool = False
+) -> Iterator[Record]:
+    sample = list(islice(lines, SAMPLE))
+    if not sample:
+        return
+    at = _header_index(sample, wanted)
+    if at is None:
+        header = [str(n + 1) for n in range(max(len(cells) for _, cells in sample))]
+        if not ragged:
+            header = header[: Counter(len(cells) for _, cells in sample).most_common(1)[0][0]]
+    else:
+        header = [cell.strip() or str(n + 1) for n, cell in enumerate(sample[at][1])]
+        _check_header(header, f"{name} line {sample[at][0]}", wanted)
+    width = len(header)
+    for number, cells in chain(sample[0 if at is None else at + 1 :], lines):
+        if len(cells) > width and not ragged and _filled(cells[width:]):
+            problem = f"has {len(cells)} cells, not {width}: quote a cell that holds the separator"
+            yield Record(number, BadRow(problem))
+        elif at is None or cells != sample[at][1]:  # files joined with `cat` repeat their header
+            padded = cells + [""] * (width - len(cells)) if ragged else cells
+            yield Record(number, dict(zip(header, padded, strict=False)))
+
+
+def _header_index(sample: list[Line], wanted: set[str]) -> int | None:
+    """Lines above the header are a title. None if the table has no header."""
+    rows = [cells for _, cells in sample]
+    usual = Counter(map(_filled, rows)).most_common(1)[0][0]
+
+    def recurs(at: int) -> bool:
+        """A name is no value of its own column, as a label is."""
+        below = [row for row in rows[at + 1 :] if row != rows[at]]
+        return any(
+            cell.strip() and sum(row[n : n + 1] == [cell] for row in below) > 1
+            for n, cell in enumerate(rows[at])
+        )
+
+    names = [_known(cells, wanted) for cells in rows[:20]]
+    best = names.index(max(names))
+    first = next(at for at, cells in enumerate(rows) if _filled(cells) >= min(usual, 2))
+    if names[best] >= min(usual, 2):
+        return best
+    if any(name.isdecimal() for name in wanted) or recurs(first):
+        return None
+    return first
+
+
+def _check_header(header: list[str], place: str, wanted: set[str]) -> None:
+    for name, times in Counter(map(normal, header)).items():
+        if times > 1 and _known([name], wanted):
+            raise UsageError(f"{place} names {times} columns {name!r}. Rename all but one.")

@@ -1,0 +1,164 @@
+"""What happened to the rows on their way to tokens, and the findings that say so."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from truetune.findings import Finding, Severity, UsageError
+from truetune.options import Options
+
+SHOWN = 5
+UNUSABLE = ("unreadable", "content-dropped", "template-refused", "no-targets")
+_LOSSES = {
+    "content-dropped": "hold something that the chat template would drop",
+    "template-refused": "cannot be rendered by the chat template",
+    "no-targets": "have nothing to train on",
+    "unreadable": "cannot be read",
+}
+
+
+@dataclass
+class Tally:
+    """Fit for JSON, since it is cached with the rows."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
+    """The first few rows of each kind: the number, and what is the matter."""
+    classes: dict[str, int] = field(default_factory=dict)
+    longest: int = 0
+    """Tokens in the longest row that does not fit."""
+    loses_reasoning: bool = False
+
+    def add(self, kind: str, number: int, matter: str = "") -> None:
+        self.counts[kind] = self.counts.get(kind, 0) + 1
+        if self.counts[kind] <= SHOWN:
+            self.firsts.setdefault(kind, []).append((number, matter))
+
+
+@dataclass(frozen=True)
+class Account:
+    """A tally in words."""
+
+    tally: Tally
+    rows: int
+    where: Callable[[int], str]
+    options: Options
+
+    def refuse_unreadable(self) -> None:
+        count = self.tally.counts.get("unreadable", 0)
+        if count == self.rows or (count and self.options.bad_rows == "stop"):
+            listed = "".join(f"\n  {line}" for line in self._examples("unreadable"))
+            more = f"\n  and {count - SHOWN:,} more" if count > SHOWN else ""
+            way = "" if count == self.rows else ", or leave them out with --bad-rows drop"
+            raise UsageError(
+                f"{self._share('unreadable')} cannot be read:{listed}{more}\nMend them{way}."
+            )
+
+    def findings(self, max_length: int, context: int) -> Iterator[Finding]:
+        counts, dropping = self.tally.counts, self.options.bad_rows == "drop"
+        for kind in (kind for kind in UNUSABLE if kind in counts):
+            if dropping:
+                what = f"{_LOSSES[kind]}, and were left out"
+                yield self._finding(kind, "rows-dropped", "warning", what, self._remedy(kind) + ".")
+            else:
+                fix = f"{self._remedy(kind)}. To leave these rows out, add --bad-rows drop."
+                yield self._finding(kind, kind, "error", _LOSSES[kind], fix)
+        if "overlong" in counts:
+            yield self._overlong(max_length, context)
+        if "empty" in counts:
+            everywhere = counts["empty"] == self.rows
+            yield self._finding(
+                "empty",
+                "no-targets" if everywhere else "answer-empty",
+                "error" if everywhere else "warning",
+                "have an empty answer, "
+                + ("and were left out" if dropping else "which teaches the model to say nothing"),
+                "Fill the answers in, or name the column that has them with --columns."
+                + ("" if dropping or everywhere else " --bad-rows drop leaves these rows out."),
+            )
+        for kind, (code, severity, what, fix) in _REMARKS.items():
+            if kind in counts:
+                yield self._finding(kind, code, severity, what, fix)
+
+    def _remedy(self, kind: str) -> str:
+        if kind in ("unreadable", "no-targets"):
+            return "Mend the rows"
+        remedy = (
+            "Add --chat-template plain, which holds any order of turns, tools and reasoning, or "
+            "--chat-template with a file or model whose template does"
+        )
+        if kind == "content-dropped" and self.tally.loses_reasoning:
+            remedy += (
+                ". --template-args enable_thinking=false leaves the reasoning out, and "
+                "enable_thinking=true trains it as <think> text"
+            )
+        return remedy
+
+    def _overlong(self, max_length: int, context: int) -> Finding:
+        longest = self.tally.longest
+        fix = f"--max-length {longest} fits every row."
+        if longest > context:
+            fix = f"The model reads at most {context:,} tokens: shorten the rows, or take another."
+        what = f"are longer than the --max-length of {max_length:,} tokens"
+        figures = {"max_length": max_length, "longest": longest}
+        if self.options.overlong == "stop":
+            what += ", so their answers would be cut off"
+            fix += " --overlong drop leaves them out, and --overlong truncate keeps what fits."
+            return self._finding("overlong", "answer-truncated", "error", what, fix, **figures)
+        if self.options.overlong == "drop":
+            what += ", and were left out"
+            return self._finding("overlong", "rows-dropped", "warning", what, fix, **figures)
+        what += ", and were shortened"
+        if lost := self.tally.counts.get("nothing-fits"):
+            what += f"; {lost:,} of them, in which no whole answer fits, were left out"
+        return self._finding("overlong", "rows-truncated", "warning", what, fix, **figures)
+
+    def _share(self, kind: str) -> str:
+        return f"{self.tally.counts[kind]:,} of {self.rows:,} rows"
+
+    def _examples(self, kind: str) -> list[str]:
+        return [f"{self.where(n)} {matter}".strip() for n, matter in self.tally.firsts[kind]]
+
+    def _finding(
+        self, kind: str, code: str, severity: Severity, what: str, fix: str, **figures: Any
+    ) -> Finding:
+        evidence = {"rows": self.tally.counts[kind], **figures, "first": self._examples(kind)}
+        message = f"{self._share(kind)} {what}."
+        return Finding(code=code, severity=severity, message=message, evidence=evidence, fix=fix)
+
+
+_REMARKS: dict[str, tuple[str, Severity, str, str]] = {
+    "special": (
+        "special-token-in-text",
+        "warning",
+        "spell a special token in their text, where it is trained as ordinary characters",
+        "Take it out if it is left over from a template. Most servers read such text in a prompt "
+        "as the token itself.",
+    ),
+    "unprompted": (
+        "turns-untrained",
+        "note",
+        "start with an answer that has no prompt, or end with messages that get no answer; these "
+        "are not trained",
+        "Give each answer a prompt, and each prompt an answer.",
+    ),
+    "folded": (
+        "system-prompt-moved",
+        "note",
+        "have a system prompt, for which the chat template has no role. It goes in front of the "
+        "first question, and the saved template does the same",
+        "To keep it apart, give a --chat-template that has a system role.",
+    ),
+    "unreasoned": (
+        "reasoning-left-out",
+        "note",
+        "have reasoning, which is left out, as --template-args asks",
+        "To train it, set enable_thinking=true.",
+    ),
+    "restarted": (
+        "start-token-doubled",
+        "note",
+        "begin with the start token more than once; it is kept once",
+        "Nothing needs doing.",
+    ),
+}

@@ -1,0 +1,139 @@
+"""A model's tokenizer and limits, and text to token ids."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from truetune.findings import UsageError
+
+BREAK = "\ufdd0"
+"""A Unicode noncharacter. Put inside a special token's spelling, it keeps that as text."""
+UNKNOWN_CONTEXT = 4096
+
+
+def load_pretrained(kind: Any, model: str) -> Any:
+    """A tokenizer or a config. Code that comes with a model is never run."""
+    if not Path(model).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise UsageError(f"There is no model folder {model!r}. A Hub model is OWNER/NAME.")
+    try:
+        return kind.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # the Hub's client and each model's classes raise many kinds
+        reason = " ".join(str(error).split())[:400]
+        if "trust_remote_code" in str(error):
+            reason = "it needs code of its own, which truetune never runs"
+        raise UsageError(
+            f"Cannot load the model {model!r}. Give a folder that holds config.json and a "
+            f"tokenizer, or a Hub name (after `hf auth login`, if it is gated). Cause: {reason}"
+        ) from None
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, rows: int, context: int, stops: Iterable[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        self.rows = rows
+        """In the model's embedding table."""
+        self.context = context
+        self.new_ids: list[int] = []
+        ids = [i for i in (tokenizer.eos_token_id, *stops) if i is not None and i < len(tokenizer)]
+        self.stops: list[str] = tokenizer.convert_ids_to_tokens(list(dict.fromkeys(ids)))
+        self._index()
+
+    @classmethod
+    def of(cls, model: str) -> "Vocabulary":
+        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+        config = load_pretrained(AutoConfig, model).get_text_config()
+        tokenizer = load_pretrained(AutoTokenizer, model)
+        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) < 32:
+            raise UsageError(f"{model} has no usable tokenizer. Add its tokenizer.json.")
+        configs = [config]
+        with suppress(OSError, ValueError):
+            configs.append(GenerationConfig.from_pretrained(model))
+        ends = (getattr(each, "eos_token_id", None) for each in configs)
+        stops = [i for end in ends for i in (end if isinstance(end, list) else [end])]
+        context = getattr(config, "max_position_embeddings", None) or UNKNOWN_CONTEXT
+        rows = getattr(config, "vocab_size", None) or len(tokenizer)
+        # A config's default can name an ordinary token of another tokenizer.
+        return cls(
+            tokenizer, rows, context, [i for i in stops if i in tokenizer.added_tokens_decoder]
+        )
+
+    def _index(self) -> None:
+        added = {i: t for i, t in self.tokenizer.added_tokens_decoder.items() if t.content.strip()}
+        self.added_ids = set(added)
+        self.markers = _any_of(token.content for token in added.values())
+        """Finds the tokens that were added to the learned vocabulary."""
+        special = [t.content for t in added.values() if t.special and len(t.content) > 1]
+        self.specials = _any_of(special)
+        self._initials = {token[0] for token in special}
+
+    def add(self, markers: Iterable[str]) -> None:
+        """Makes each marker one token, in place of the pieces that it would be."""
+        from tokenizers import AddedToken
+
+        known = self.tokenizer.get_vocab()
+        new = [marker for marker in dict.fromkeys(markers) if not self.markers.fullmatch(marker)]
+        # Only control tokens are special: decoding drops those, and <think> must survive it.
+        self.tokenizer.add_tokens(
+            [AddedToken(m, special=bool(re.search("[|｜]|_of_", m)), normalized=False) for m in new]  # noqa: RUF001
+        )
+        self.new_ids += [self.id(marker) for marker in new if marker not in known]
+        self._index()
+
+    def id(self, token: str) -> int:
+        return self.tokenizer.convert_tokens_to_ids(token)
+
+    @cached_property
+    def start(self) -> list[int]:
+        """The start token, if the tokenizer puts one in front of plain text."""
+        first = self.tokenizer("a")["input_ids"][:1]
+        return first if first == [self.tokenizer.bos_token_id] else []
+
+    def as_text(self, text: str) -> str:
+        """The text, with a `BREAK` in whatever would be read as a special token."""
+        for initial in self._initials:
+            if initial in text:
+                return self.specials.sub(lambda found: found[0][0] + BREAK + found[0][1:], text)
+        return text
+
+    def shared_start(self, a: str, b: str) -> int:
+        """The length of the common prefix, short of a marker that it would cut in two."""
+        length = len(os.path.commonprefix([a, b]))
+        spans = (found.span() for text in (a, b) for found in self.markers.finditer(text))
+        return min([length, *(start for start, end in spans if start < length < end)])
+
+    def encode(self, texts: Sequence[str], *, continuing: bool = False) -> list[list[int]]:
+        """With no token added. A `continuing` text gets no leading space from SentencePiece."""
+        lead, lead_ids = self._lead if continuing else ("", [])
+        heads = [lead + text.partition(BREAK)[0] for text in texts]
+        encoded = self._encode(heads)
+        for at, text in enumerate(texts):
+            if lead:
+                ids = encoded[at]
+                led = ids[: len(lead_ids)] == lead_ids
+                encoded[at] = ids[len(lead_ids) :] if led else self._encode([heads[at][1:]])[0]
+            if BREAK in text:
+                for ids in self.encode(text.split(BREAK)[1:], continuing=True):
+                    encoded[at] += ids
+        return encoded
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        backend = self.tokenizer.backend_tokenizer
+        backend.no_truncation()  # a tokenizer.json can have either switched on
+        backend.no_padding()
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def _lead(self) -> tuple[str, list[int]]:
+        """A line break takes the leading space, if the tokenizer adds one, and is then cut off."""
+        alone, line, after = self._encode(["a", "\n", "\na"])
+        return ("\n", line) if line + alone != after else ("", [])
+
+
+def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(words, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
