@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from truetune.data.examples import Call, Chat, Message
-from truetune.data.template import Refused, Template
+from truetune.data.examples import Call, Chat, Message, Refused
+from truetune.data.template import Template
 from truetune.findings import UsageError
 
 # Words that no template holds, to find in what it renders.
@@ -112,9 +112,10 @@ def learn_dialect(template: Template) -> Dialect:
     def shows(dialect: Dialect, word: str, *messages: Message) -> bool:
         """As itself, and not within Python's spelling of a list or JSON that is encoded twice."""
         text = trial(template, dialect, *messages)
-        return word in text and f"': '{word}'" not in text and f'\\"{word}' not in text
+        garbled = (f"': '{word}'", f'\\"{word}', f'"text": "{word}"', f'"thinking": "{word}"')
+        return word in text and not any(form in text for form in garbled)
 
-    forms = (Dialect(parts=parts) for parts in (False, True))
+    forms = [Dialect(parts=parts) for parts in (False, True)]
     dialect = next((d for d in forms if shows(d, SAID, QUESTION, ANSWER)), None)
     if dialect is None:
         try:
@@ -126,15 +127,26 @@ def learn_dialect(template: Template) -> Dialect:
             f"The chat template cannot be used: a chat of one question and one answer {cause}. "
             "Give another with --chat-template FILE, MODEL or plain."
         )
-    thinking = replace(ANSWER, reasoning=THOUGHT)
-    places = ["field", "part", *([INLINE] if THINK in template.source else [])]
-    forms = (replace(dialect, reasoning=place) for place in places)
-    dialect = next((d for d in forms if shows(d, THOUGHT, QUESTION, thinking)), dialect)
-    forms = (
-        replace(dialect, short_ids=short, bare_calls=bare, text_arguments=text)
-        for short, bare, text in product((False, True), repeat=3)
-    )
-    return next((d for d in forms if shows(d, VALUE, QUESTION, CALL)), dialect)
+    forms = [
+        replace(dialect, short_ids=short, text_arguments=text, bare_calls=bare)
+        for short, text, bare in product((False, True), repeat=3)
+    ]
+    calling = [d for d in forms if shows(d, VALUE, QUESTION, CALL)]
+    calling = [d for d in calling if trial(template, d, QUESTION, CALL, CALL_RESULT)] or calling
+    if calling:
+        # Empty content can leave an empty block in front of the call; then there is to be none.
+        dialect, bare = calling[0], replace(calling[0], bare_calls=True)
+        usual, other = (
+            trial(template, d, QUESTION, CALL).partition(VALUE) for d in (dialect, bare)
+        )
+        if bare in calling and len(other[0]) < len(usual[0]) and other[2] == usual[2]:
+            dialect = bare
+    places = [("field", ANSWER), ("field", CALL), ("part", ANSWER)]
+    for place, answer in places + [(INLINE, ANSWER)] * (THINK in template.source):
+        form = replace(dialect, reasoning=place)
+        if shows(form, THOUGHT, QUESTION, replace(answer, reasoning=THOUGHT)):
+            return form
+    return dialect
 
 
 def with_system(template: Template, dialect: Dialect, default: str | None) -> tuple[Template, bool]:

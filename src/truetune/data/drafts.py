@@ -1,15 +1,20 @@
 """An example as the texts to tokenise: a chat's turns, or a document."""
 
+import re
 from dataclasses import dataclass, replace
 
-from truetune.data.dialect import split_reasoning
-from truetune.data.examples import BadRow, Chat, Example, Text, Tokens
+from truetune.data.dialect import END_THINK, split_reasoning
+from truetune.data.escaping import escaped
+from truetune.data.examples import Chat, Dropped, Example, Text, Tokens, Turn
 from truetune.data.tally import Tally
-from truetune.data.turns import ChatFormat, Turn
+from truetune.data.template import MARKER
+from truetune.data.templated import found_turns, is_prompt
+from truetune.data.turns import ChatFormat
 from truetune.data.vocabulary import Vocabulary
 from truetune.options import Options
 
 Draft = list[Turn] | Text | Tokens
+_CHAT_START = re.compile(rf"\s*(<s>)?\s*({MARKER.pattern}|\[INST\])")
 
 
 class HasReasoning(Exception):
@@ -23,7 +28,10 @@ class Drafter:
     """None for documents and ready tokens."""
     options: Options
     max_length: int
-    thinks: bool
+    thinks: bool | None
+    """Whether reasoning is trained. None until the user or a row has said."""
+    marked_up: bool
+    """The documents are chats in the model's template, so their special tokens are meant."""
     tally: Tally
 
     def draft(self, number: int, example: Example) -> Draft | None:
@@ -44,8 +52,11 @@ class Drafter:
             text = text.removeprefix(tokenizer.bos_token)
         if tokenizer.eos_token and text.rstrip().endswith(tokenizer.eos_token):
             text = text if document.continues else text.rstrip().removesuffix(tokenizer.eos_token)
-        safe = text if self.options.chat_template == "none" else self.vocabulary.as_text(text)
-        if safe != text:
+        if self.marked_up:
+            return Text(text, document.continues)
+        if _CHAT_START.match(text) and self.options.task is None:
+            self.tally.add("foreign", number)
+        if (safe := self.vocabulary.as_text(text)) != text:
             self.tally.add("special", number)
         return Text(safe, document.continues)
 
@@ -55,59 +66,72 @@ class Drafter:
             self.tally.add("restarted", number)
             while text.startswith(start * 2):
                 text = text.removeprefix(start)
-        if start and form.marks.starts and not text.startswith(start):
-            text = start + text
-        turns = form.found_turns(text)
-        return turns if self.options.train_on == "answers" else turns[-1:]
+        turns = found_turns(form.marks.start + text.removeprefix(form.marks.start), form.marks)
+        if self.thinks is None and any(turn.reasoned for turn in turns):
+            raise HasReasoning
+        return turns[-1:] if self.options.train_on == "last" else turns
 
     def _chat(self, form: ChatFormat, number: int, chat: Chat) -> list[Turn] | None:
-        if len(chat.messages) == 2 and form.is_prompt(chat.messages[0].content):
+        if len(chat.messages) == 2 and is_prompt(chat.messages[0].content, form.marks):
             return self._templated(form, number, "".join(m.content for m in chat.messages))
-        label = chat.label
-        chat = self._reasoning(form, number, form.without_end_tokens(chat))
-        if self.options.chat_template != "none" and (safe := form.as_text(chat)) is not chat:
-            self.tally.add("special", number)
-            chat = safe
-        messages = chat.messages
-        for m in messages:
-            if m.role == "assistant" and m.trained and not (m.calls or m.content.strip()):
-                self.tally.add("empty", number)
-                if self.options.bad_rows == "drop":
-                    return None
-                break
+        empty = False
+        for at, message in enumerate(chat.messages):
+            if message.role != "assistant":
+                continue
+            if message.reasoning or END_THINK in message.content:
+                chat = self._with_reasoning_placed(form, chat, at)
+            words = chat.messages[at].content.rstrip()
+            if words.endswith(form.marks.stops):  # it would get a second
+                *_, stop = form.marks.stop.finditer(words)
+                chat = _changed(chat, at, content=(words := words[: stop.start()]))
+            empty |= message.trained and not words and not message.calls
+        if empty:
+            self.tally.add("empty", number)
+            if self.options.bad_rows == "drop":
+                return None
+        safe = chat if self.options.chat_template == "none" else escaped(chat, self.vocabulary)
         try:
-            turns = self._bounded(form, chat)
-        except BadRow:
-            self.tally.loses_reasoning |= any(message.reasoning for message in messages)
+            turns = self._bounded(form, safe)
+        except Dropped as problem:
+            if problem.what == "reasoning":
+                self.tally.reasoning_lost = "forceable" if form.can_force else "lost"
             raise
-        if messages[0].role == "assistant" or messages[-1].role != "assistant":
+        first, last = chat.messages[0].role, chat.messages[-1].role
+        if safe is not chat:
+            self.tally.add("special", number)
+        if first == "assistant" or last != "assistant":
             self.tally.add("unprompted", number)
-        if form.folds_system and messages[0].role == "system":
+        if form.folds_system and first == "system":
             self.tally.add("folded", number)
-        if label is not None:
-            self.tally.classes[label] = self.tally.classes.get(label, 0) + 1
+        if chat.label is not None:
+            self.tally.classes[chat.label] = self.tally.classes.get(chat.label, 0) + 1
         return turns
 
-    def _reasoning(self, form: ChatFormat, number: int, chat: Chat) -> Chat:
-        if not any(m.reasoning or "</think>" in m.content for m in chat.messages):
-            return chat
-        if (self.options.template_args or {}).get("enable_thinking") is False:
-            self.tally.add("unreasoned", number)
-            apart = map(split_reasoning, chat.messages)
-            return replace(chat, messages=[replace(message, reasoning="") for message in apart])
-        chat = form.with_reasoning_apart(chat)
-        if not self.thinks and any(message.reasoning for message in chat.messages):
+    def _with_reasoning_placed(self, form: ChatFormat, chat: Chat, at: int) -> Chat:
+        """Where the template knows nothing of reasoning, <think> in an answer is just text."""
+        answer = chat.messages[at]
+        if form.knows_reasoning or self.thinks is False:
+            answer = split_reasoning(answer)
+        if answer.reasoning and self.thinks is None:
             raise HasReasoning
-        return chat
+        self.tally.reasoning_left_out |= bool(answer.reasoning) and not self.thinks
+        reasoning = answer.reasoning if self.thinks else ""
+        return _changed(chat, at, content=answer.content, reasoning=reasoning)
 
     def _bounded(self, form: ChatFormat, chat: Chat) -> list[Turn]:
         """Each turn repeats the chat so far, so those far past the limit are not all rendered."""
         turns, check_at = [], 8 * self.max_length
-        for turn in form.turns(chat, self.options.train_on):
+        for turn in form.turns(chat, only_last=self.options.train_on == "last"):
             turns.append(turn)
             if len(turn.prompt) > check_at and len(turns) > 1:
                 check_at = 2 * len(turn.prompt)
-                if len(self.vocabulary.encode([turn.prompt])[0]) > 2 * self.max_length:
-                    last = list(form.turns(chat, "last"))
+                if len(self.vocabulary.encode([turn.prompt])[0]) > self.max_length:
+                    last = list(form.turns(chat, only_last=True))
                     return turns if last == turns[-1:] else turns + last
         return turns
+
+
+def _changed(chat: Chat, at: int, **changes: str) -> Chat:
+    messages = chat.messages.copy()
+    messages[at] = replace(messages[at], **changes)  # type: ignore[arg-type]
+    return replace(chat, messages=messages)

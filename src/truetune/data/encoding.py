@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from truetune.data.drafts import Draft, Drafter
-from truetune.data.examples import BadRow, Example, Text, Tokens
-from truetune.data.fidelity import Dropped
-from truetune.data.store import TARGET, Packed, StoreWriter
-from truetune.data.turns import NoAnswer, Turn
+from truetune.data.examples import BadRow, Example, Text, Tokens, Turn
+from truetune.data.store import Spanned, StoreWriter, Units
 
 BATCH = 2**19
 """Characters."""
 Batch = list[tuple[int, Draft]]
 Ids = Iterator[list[int]]
+TurnIds = tuple[list[int], list[int], bool]
+"""A `Turn`, tokenised."""
 
 
 class Encoder:
@@ -44,16 +44,14 @@ class Encoder:
         batch: Batch = []
         size = 0
         for number, example in examples:
-            if isinstance(example, BadRow):
-                self.tally.add("unreadable", number, str(example))
-                continue
-            if self.options.bad_rows == "stop" and "unreadable" in self.tally.counts:
-                continue  # the job is lost, and only the count is still wanted
             try:
+                if isinstance(example, BadRow):
+                    raise example
+                if "unreadable" in self.tally.counts and self.options.bad_rows == "stop":
+                    continue  # the job is lost, and only the count is still wanted
                 draft = self.drafter.draft(number, example)
             except BadRow as problem:
-                kinds: dict[type, str] = {Dropped: "content-dropped", NoAnswer: "no-targets"}
-                self.tally.add(kinds.get(type(problem), "template-refused"), number, str(problem))
+                self.tally.add(problem.kind, number, str(problem))
                 continue
             if draft is not None:
                 batch.append((number, draft))
@@ -77,73 +75,75 @@ class Encoder:
         return iter(encode(opening)), iter(encode(continuing, continuing=True))
 
     def _write(self, batch: Batch, opening: Ids, continuing: Ids) -> None:
+        units = Units()
         for number, draft in batch:
+            if isinstance(draft, Text):
+                for window in self._windows(next(opening), draft.continues):
+                    units.add(number, [(window, [1, len(window)])])
+                continue
             if isinstance(draft, Tokens):
-                self._write_tokens(number, draft)
-            elif isinstance(draft, Text):
-                self._write_windows(number, next(opening), draft.continues)
+                sequences = self._ready(number, draft)
             else:
-                self._write_chat(number, [(next(opening), next(continuing)) for _ in draft])
+                turns = [(next(opening), next(continuing), turn.reasoned) for turn in draft]
+                sequences = self._chat(number, turns)
                 if self._dates:
                     self._digest(draft)
+            if sequences:
+                units.add(number, sequences)
+        self.writer.add(units)
 
-    def _write_tokens(self, number: int, row: Tokens) -> None:
-        is_target = row.is_target | (self.options.train_on == "all")
-        packed = np.where(is_target, row.ids | TARGET, row.ids)
-        if not is_target[1:].any():
-            self.tally.add("no-targets", number, "has no label to train, past its first token")
-            return
-        if len(packed) > self.max_length and (policy := self._overlong(number, len(packed))):
-            if policy == "drop":
-                return
-            packed = packed[: self.max_length]
-            if not (packed[1:] < 0).any():
-                self.tally.add("nothing-fits", number)
-                return
-        packed[0] &= ~TARGET
-        self.writer.add(number, [packed])
-
-    def _write_windows(self, number: int, ids: list[int], continues: bool) -> None:
+    def _windows(self, ids: list[int], continues: bool) -> Iterator[list[int]]:
         """A window opens with the start token or else with the last token of the window before,
         so that each token of the document is a target once."""
         start, end = self.vocabulary.start, self.vocabulary.tokenizer.eos_token_id
         tokens = (self._begun or start) + ids + ([] if continues or end is None else [end])
-        step = self.max_length - 1
-        last = len(tokens) - (self.max_length if continues else 1)
         at = 0
-        while at < last:
-            window = np.array(tokens[at : at + self.max_length], np.int32)
-            window[1:] |= TARGET
-            window[: len(start)] = start
-            self.writer.add(number, [window])
-            at += step
+        while len(tokens) - at > (self.max_length if continues else 1):
+            yield start + tokens[at + len(start) : at + self.max_length]
+            at += self.max_length - 1
         self._begun = tokens[at:] if continues else []
 
-    def _write_chat(self, number: int, turns: list[tuple[list[int], list[int]]]) -> None:
-        lengths = [len(prompt) + len(target) for prompt, target in turns]
+    def _ready(self, number: int, row: Tokens) -> list[Spanned]:
+        ids, is_target = row.ids, row.is_target | (self.options.train_on == "all")
+        if not is_target[1:].any():
+            self.tally.add("no-targets", number, "has no label to train, past its first token")
+            return []
+        if len(ids) > self.max_length and (policy := self._overlong(number, len(ids))):
+            if policy == "drop":
+                return []
+            ids, is_target = ids[: self.max_length], is_target[: self.max_length]
+            if not is_target[1:].any():
+                self.tally.add("nothing-fits", number)
+                return []
+        spans = np.flatnonzero(np.diff(is_target, prepend=False, append=False))
+        return [(ids.tolist(), spans.tolist())]
+
+    def _chat(self, number: int, turns: list[TurnIds]) -> list[Spanned]:
+        lengths = [len(prompt) + len(target) for prompt, target, _ in turns]
         if max(lengths) > self.max_length and (policy := self._overlong(number, max(lengths))):
             if policy == "drop":
-                return
+                return []
             turns = turns[: next(at for at, n in enumerate(lengths) if n > self.max_length)]
             if not turns:
                 self.tally.add("nothing-fits", number)
-                return
-        sequences = _merged(turns)
-        if self.options.train_on == "all":
-            sequences[-1][1:] |= TARGET
-        self.writer.add(number, sequences)
+                return []
+        if self.options.train_on != "all":
+            return _merged(turns)
+        # The last sequence holds the whole chat, but for reasoning that the template takes out.
+        *earlier, (ids, _) = _merged([*(turn for turn in turns[:-1] if turn[2]), turns[-1]])
+        return [*earlier, (ids, [1, len(ids)])]
 
     def _overlong(self, number: int, length: int) -> str | None:
-        """What to do with the row. One that stops the job is kept whole, to be counted and shown."""
+        """What to do with the row. One that stops the job stays whole, to be counted and shown."""
         self.tally.add("overlong", number, f"has {length:,} tokens")
         self.tally.longest = max(self.tally.longest, length)
         return None if self.options.overlong == "stop" else self.options.overlong
 
     def _digest(self, turns: list[Turn]) -> None:
-        for prompt, target in turns:
+        for prompt, target, _ in turns:
             for date in self._dates:
                 prompt = prompt.replace(date, "", 1)
-            self.undated.update(f"{prompt}\0{target}\0".encode())
+            self.undated.update(f"{prompt}\0{target}\0".encode(errors="replace"))
 
 
 def _size(draft: Draft) -> int:
@@ -151,19 +151,14 @@ def _size(draft: Draft) -> int:
         return len(draft.ids)
     if isinstance(draft, Text):
         return len(draft.text)
-    return sum(len(prompt) + len(target) for prompt, target in draft)
+    return sum(len(prompt) + len(target) for prompt, target, _ in draft)
 
 
-def _merged(turns: list[tuple[list[int], list[int]]]) -> list[Packed]:
+def _merged(turns: list[TurnIds]) -> list[Spanned]:
     """Turns share a sequence for as long as each prompt begins with all the tokens before it."""
-    sequences: list[Packed] = []
-    before: list[int] = []
-    for prompt, target in turns:
-        ids = prompt + target
-        packed = np.array(ids, np.int32)
-        packed[max(len(prompt), 1) :] |= TARGET
-        if before and prompt[: len(before)] == before:
-            packed[: len(before)] = sequences.pop()
-        sequences.append(packed)
-        before = ids
+    sequences: list[Spanned] = []
+    for prompt, target, _ in turns:
+        joins = sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]
+        spans = sequences.pop()[1] if joins else []
+        sequences.append((prompt + target, [*spans, len(prompt), len(prompt) + len(target)]))
     return sequences

@@ -1,7 +1,7 @@
 """Examples: what a row of data means, whatever its file, its shape or the model."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,34 @@ from numpy.typing import NDArray
 
 class BadRow(Exception):
     """A row that cannot be used. The message completes "train.jsonl line 17 ..."."""
+
+    kind = "unreadable"
+
+
+class NoAnswer(BadRow):
+    kind = "no-targets"
+
+
+class Misaligned(BadRow):
+    kind = "labels-misaligned"
+
+
+class Misshapen(BadRow):
+    kind = "labels-shape"
+
+
+class Refused(BadRow):
+    """The chat template raised an error."""
+
+    kind = "template-refused"
+
+
+class Dropped(BadRow):
+    kind = "content-dropped"
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"has {what} that the chat template drops or garbles")
+        self.what = what
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,3 +84,12 @@ class Tokens:
 
 
 Example = Chat | Text | Tokens
+
+
+class Turn(NamedTuple):
+    """One answer of a chat, as text."""
+
+    prompt: str
+    """All that the model is given at inference."""
+    target: str
+    reasoned: bool = False

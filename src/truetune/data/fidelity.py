@@ -4,14 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from truetune.data.examples import BadRow, Message
-
-
-class Dropped(BadRow):
-    """The template would drop or garble part of the row."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"has {what} that the chat template drops or garbles")
+from truetune.data.examples import Dropped, Message
 
 
 def end_of(text: str, rendered: str, start: int = 0) -> int:

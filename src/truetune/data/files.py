@@ -1,6 +1,7 @@
 """One file's records, by the kind of file."""
 
 import gzip
+import json
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -47,7 +48,7 @@ def _read(path: Path, part: str | None, wanted: set[str]) -> Iterator[Record]:
         yield from numbered(_columnar(path))
     elif kind in DELIMITED or (kind in TEXT and wanted - {"text"}):
         yield from tables.delimited(lambda: _open(path), name, wanted)
-    elif kind in JSON:
+    elif kind in JSON or (kind in TEXT and _starts_with_an_object(path)):
         with _open(path) as file:
             by_line = json_files.is_json_lines(file)
         with _open(path) as file:
@@ -75,6 +76,11 @@ def _open(path: Path, errors: str = "strict") -> TextIO:
     return opener(path, "rt", encoding="utf-8-sig", errors=errors)
 
 
+def _starts_with_an_object(path: Path) -> bool:
+    with _open(path) as file:
+        return isinstance(next(json_files.json_lines(file), Record(1, None)).value, dict)
+
+
 def _first_undecodable_line(path: Path) -> int:
     with _open(path, errors="replace") as file:
         return next((number for number, line in enumerate(file, 1) if "\ufffd" in line), 1)
@@ -90,7 +96,18 @@ def _columnar(path: Path) -> Iterator[dict[str, Any]]:
         else:
             batches = pa.ipc.open_stream(file)
         for batch in batches:
-            yield from batch.to_pylist()
+            described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+            features = described.get("info", {}).get("features", {}).items()
+            classes = {column: kind["names"] for column, kind in features if "names" in kind}
+            yield from with_class_names(batch.to_pylist(), classes)
+
+
+def with_class_names(rows: Iterable[Any], classes: dict[str, list[str]]) -> Iterator[Any]:
+    """`datasets` stores a class as its place in a list of names, and -1 for none."""
+    for row in rows:
+        for column, names in classes.items():
+            row[column] = names[row[column]] if row[column] in range(len(names)) else None
+        yield row
 
 
 def _text(file: TextIO) -> Iterator[Record]:

@@ -108,7 +108,7 @@ def _is_chat(key: str, items: list[Any]) -> bool:
 
 
 class _Reader:
-    """Steps through the outermost brackets, so that each row knows its line. `json` does the rest."""
+    """Steps through the outermost brackets, so that each row has a line. `json` does the rest."""
 
     def __init__(self, text: str) -> None:
         self.text, self.at = text, 0

@@ -1,13 +1,15 @@
 """Chats as OpenAI, ShareGPT, Anthropic, Bedrock, Gemini and Cohere write them, in one form."""
 
+import ast
 import json
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from truetune.data.examples import BadRow, Call, Message
 from truetune.data.names import normal
-from truetune.data.records import Written, parse_json
+from truetune.data.records import Written, check_limits, parse_json
 
 MAX_MESSAGES = 2000
 _SPEAKERS = {
@@ -62,6 +64,10 @@ def structure(value: Any, what: str) -> Any:
     try:
         return parse_json(value) if value.strip() else None
     except BadRow as problem:
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if isinstance(written := ast.literal_eval(value), list | dict):  # as pandas writes it
+                check_limits(written)
+                return written
         raise BadRow(f"has {what} whose text {problem}") from None
 
 

@@ -1,6 +1,7 @@
 """DATA to token rows with targets: the package's way in."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from truetune.data.build import Built, build
+from truetune.data.choices import data_choices
 from truetune.data.rows import Row
+from truetune.data.setup import Setup
 from truetune.data.shapes import IGNORED
 from truetune.data.sources import Source, open_source
 from truetune.data.split import FEWEST_ROWS, default_share, held_out
 from truetune.data.store import Rows
 from truetune.data.tally import Account
+from truetune.data.turns import ChatFormat
 from truetune.findings import Finding, Stopped, UsageError, errors
 from truetune.options import Options
 from truetune.progress import Choice, ShownRow
@@ -42,6 +46,8 @@ class Prepared:
     fingerprint: str
     findings: list[Finding]
     choices: list[Choice]
+    form: ChatFormat | None
+    """The format in which chats were rendered. None for text and ready tokens."""
     built: Built
 
     def where(self, number: int) -> str:
@@ -76,56 +82,53 @@ def prepare(model: str, data: Any, options: Options) -> Prepared:
     """Loads the model's tokenizer and config, and never its weights."""
     source = open_source(data)
     given = options.eval
-    if isinstance(given, str) and given.lower() == "none":
-        given = "none"
-    apart = source.validation if given is None else given
-    is_data = apart is not None and not isinstance(apart, float) and not _is_none(apart)
-    built = build(model, source, open_source(apart) if is_data else None, options)
+    off = isinstance(given, str) and given.lower() == "none"
+    apart = (
+        source.validation if given is None else None if off or isinstance(given, float) else given
+    )
+    sources = [source] if apart is None else [source, open_source(apart)]
+    setup = Setup(model, source, options)
+    built = build(setup, sources)
+    store, facts, vocabulary = built.store, built.facts, setup.vocabulary
 
-    store, vocabulary = built.store, built.vocabulary
     account = Account(built.tally, len(store.positions), built.places.where, options)
     account.refuse_unreadable()
-    findings = [*account.findings(built.max_length, vocabulary.context), *_left_out(source)]
-    whole, evaluation = (
-        Rows(store, u) for u in np.split(np.arange(len(store.keys)), [built.units])
-    )
-    train, choices = whole, list(built.choices)
-    if not len(whole) and not errors(findings):
-        findings.append(_nothing_left(findings))
+    findings = [*account.findings(setup.max_length, vocabulary.context), *_left_out(source)]
+    whole, held = (Rows(store, u) for u in np.split(np.arange(len(store.keys)), [facts.units]))
     if not len(whole):
-        raise Stopped(*findings)
-    if is_data and given is None:
-        named = apart if isinstance(apart, str | list) else None
-        choices.append(Choice("eval", named, "the dataset's validation split"))
-    elif not is_data and not _is_none(given):
-        train, evaluation, choice = _split(whole, given, options.seed)
-        choices.append(choice)
+        raise Stopped(*findings, *([] if errors(findings) else [_nothing_left(findings)]))
 
+    train, choices = whole, list(data_choices(setup, built))
+    if apart is None and not off:
+        train, held, choice = _split(whole, given, options.seed)
+        choices.append(choice)
+    elif given is None:
+        named = apart if isinstance(data, str | os.PathLike) else None
+        choices.append(Choice("eval", named, "the dataset's validation split"))
+
+    stops = setup.stops(facts.thinks)
+    if saved := setup.saved_form(facts.thinks):
+        vocabulary.tokenizer.chat_template = saved.template.text
     fingerprint = hashlib.sha256(train.units.tobytes())
-    fingerprint.update(built.undated.encode() or store.keys.tobytes())
-    size = len(vocabulary.tokenizer)
-    beyond = [i for i in built.special_ids if vocabulary.rows <= i < size]
-    new = sorted({*vocabulary.new_ids, *beyond})
+    fingerprint.update(facts.undated.encode() or store.keys.tobytes())
+    new = sorted({*vocabulary.new_ids, *(i for i in facts.special_ids if i >= vocabulary.rows)})
     return Prepared(
         train=train,
-        eval=evaluation,
+        eval=held,
         whole=whole,
-        task=built.task,
+        task=setup.task,
         tokenizer=vocabulary.tokenizer,
-        vocab_size=max(vocabulary.rows, size if new else 0),
+        vocab_size=max(vocabulary.rows, len(vocabulary.tokenizer) if new else 0),
         new_token_ids=new,
-        special_token_ids=built.special_ids,
-        stop_token_ids=[vocabulary.id(token) for token in built.stops],
-        max_length=built.max_length,
+        special_token_ids=facts.special_ids,
+        stop_token_ids=[vocabulary.id(token) for token in stops],
+        max_length=setup.max_length,
         fingerprint=fingerprint.hexdigest()[:32],
         findings=findings,
         choices=choices,
+        form=saved if setup.is_chat else None,
         built=built,
     )
-
-
-def _is_none(value: Any) -> bool:
-    return isinstance(value, str) and value == "none"
 
 
 def _split(whole: Rows, given: float | None, seed: int) -> tuple[Rows, Rows, Choice]:

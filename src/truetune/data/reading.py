@@ -10,7 +10,7 @@ from typing import Any
 
 from truetune.data.examples import BadRow, Chat, Example, Message, Text
 from truetune.data.messages import is_conversation, is_missing
-from truetune.data.records import Record
+from truetune.data.records import Record, Title
 from truetune.data.shapes import Fields, Shape, UnclearShape, advice, by_values, recognise
 from truetune.data.sources import Part, Source
 from truetune.findings import UsageError
@@ -45,6 +45,7 @@ class Reader:
         self.shapes: list[Shape] = []
         self.unused: set[str] = set()
         """Columns that play no role."""
+        self.titles: list[str] = []
 
     def examples(self, source: Source) -> Iterator[tuple[int, Example | BadRow]]:
         """Every row that is not blank, in order, as an example or as what is wrong with it."""
@@ -61,7 +62,7 @@ class Reader:
     def _read(self, part: Part) -> Iterator[tuple[int, Example | BadRow]]:
         given = self.options.columns or {}
         wanted = {name for names in given.values() for name in (names, *names.split("+"))}
-        records = _rows(part.read(wanted))
+        records = _rows(self._without_titles(part, wanted))
         sample = list(islice(records, SAMPLE))
         rows = [value for _, value in sample if isinstance(value, dict)]
         given = given or (by_values(rows) if rows else {})
@@ -80,6 +81,15 @@ class Reader:
                 yield position, self._with_system(shapes[keys].example(row))
             except BadRow as problem:
                 yield position, problem
+
+    def _without_titles(self, part: Part, wanted: set[str]) -> Iterator[Record]:
+        for record in part.read(wanted):
+            if isinstance(record.value, Title):
+                self.titles.append(
+                    f"{part.name} {part.unit} {record.position} {record.value!r:.60}"
+                )
+            else:
+                yield record
 
     def _first_shapes(
         self, part: Part, rows: list[dict[str, Any]], given: Mapping[str, str]

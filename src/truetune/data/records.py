@@ -21,6 +21,10 @@ class Record(NamedTuple):
     """A `BadRow` if it could not be read."""
 
 
+class Title(str):
+    """A line above a table's header."""
+
+
 class Written(float):
     """A JSON number that remembers its spelling, so that the answer 1.50 stays 1.50."""
 

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from truetune.data import names
-from truetune.data.examples import BadRow, Chat, Example, Message, Text, Tokens
+from truetune.data.examples import (
+    BadRow,
+    Chat,
+    Example,
+    Message,
+    Misaligned,
+    Misshapen,
+    Text,
+    Tokens,
+)
 from truetune.data.messages import (
     is_conversation,
     is_missing,
@@ -59,8 +68,9 @@ class Shape:
             messages = [Message("user", self._joined(row, "text")), Message("assistant", label)]
         else:
             messages = self._history(row) + self._prompt(row)
-        if "answer" in self.roles:
-            messages = self._answered(row, messages)
+        unanswered = "reply" in self.roles and all(m.role != "assistant" for m in messages)
+        if "answer" in self.roles or unanswered:
+            messages = self._answered(row, messages, "reply" if unanswered else "answer")
         if "system" in self.roles and (system := text_in(self._cell(row, "system"))).strip():
             if messages[0].role != "system":
                 messages.insert(0, Message("system", system))
@@ -95,10 +105,11 @@ class Shape:
             return [Message("user", self._joined(row, "prompt"))]
         return read_messages(prompt)
 
-    def _answered(self, row: Fields, prompt: list[Message]) -> list[Message]:
-        answer = self._cell(row, "answer")
+    def _answered(self, row: Fields, prompt: list[Message], role: str) -> list[Message]:
+        column = self.roles[role][0]
+        answer = row[column]
         if is_missing(answer):
-            raise BadRow(f"has no answer in {self.roles['answer'][0]!r}")
+            raise BadRow(f"has no answer in {column!r}")
         if is_conversation([answer]):
             answer = [answer]
         if is_conversation(answer):
@@ -106,7 +117,7 @@ class Shape:
             if answers[0].role in ("system", "user"):  # the whole chat, prompt and all
                 return answers
         else:
-            if normal(self.roles["answer"][0]) == "answers":
+            if normal(column) == "answers":
                 answer = _first_reference(answer)
             reasoning = text_of(self._cell(row, "reasoning")) if "reasoning" in self.roles else ""
             answers = [Message("assistant", text_of(answer), reasoning)]
@@ -135,75 +146,90 @@ def _tokens(cells: dict[str, Any]) -> Tokens:
         except ValueError:
             array = np.empty(0)
         if array.ndim != 1 or array.dtype.kind not in "iub" or not len(array):
-            raise BadRow(f"has {role} that are not a list of whole numbers, one for each token")
+            problem = Misshapen if role == "labels" else BadRow
+            raise problem(f"has {role} that are not a list of whole numbers, one for each token")
         arrays[role] = array
     ids = arrays["ids"]
     for role, array in arrays.items():
         if len(array) != len(ids):
-            raise BadRow(f"has {len(ids)} input_ids and {len(array)} {role}")
+            raise Misshapen(f"has {len(ids)} input_ids and {len(array)} {role}")
     if ids.min() < 0 or ids.max() >= 2**31:
         raise BadRow("has input_ids that no tokenizer gives: below 0, or in the billions")
     labels = arrays.get("labels", ids)
     is_target = (labels != IGNORED) & (arrays.get("target flags", 1) != 0)
     kept = arrays["attention flags"] != 0 if "attention flags" in arrays else slice(None)
     ids, labels, is_target = ids[kept], labels[kept], is_target[kept]
-    if (labels != ids)[is_target].any():
-        raise BadRow(
-            "has labels that differ from its input_ids (labels-misaligned): each must be its "
-            f"own position's id, not shifted, or {IGNORED}"
-        )
+    if len(wrong := np.flatnonzero((labels != ids) & is_target)):
+        at = wrong[0]
+        raise Misaligned(f"has the id {ids[at]} and the label {labels[at]} at position {at}")
     return Tokens(ids.astype(np.int32), is_target)
+
+
+class _Columns:
+    """A row's columns, as they are handed out to roles."""
+
+    def __init__(self, keys: Sequence[str], given: Mapping[str, str]) -> None:
+        self.roles = {role: _resolve(name, keys, role) for role, name in given.items()}
+        taken = {key for used in self.roles.values() for key in used}
+        self.free = {normal(key): key for key in reversed(keys) if key not in taken}
+
+    def has(self, role: str, usual: Sequence[str]) -> bool:
+        return role in self.roles or any(name in self.free for name in usual)
+
+    def take(self, role: str, usual: Sequence[str]) -> bool:
+        if role not in self.roles and (name := next((n for n in usual if n in self.free), None)):
+            self.roles[role] = (self.free.pop(name),)
+        return role in self.roles
+
+    def rename(self, role: str, new: str) -> None:
+        if role in self.roles and new not in self.roles:
+            self.roles[new] = self.roles.pop(role)
 
 
 def recognise(keys: Sequence[str], given: Mapping[str, str], task: str | None) -> Shape:
     """From the names of a row's columns, and the user's --columns and --task."""
-    roles = {role: _resolve(name, keys, role) for role, name in given.items()}
-    free = {normal(k): k for k in reversed(keys) if not any(k in used for used in roles.values())}
-
-    def take(role: str, usual: Sequence[str]) -> bool:
-        if role not in roles and (name := next((n for n in usual if n in free), None)):
-            roles[role] = (free.pop(name),)
-        return role in roles
-
-    if not roles and take("ids", names.IDS):
+    columns = _Columns(keys, given)
+    roles, free, take, has = columns.roles, columns.free, columns.take, columns.has
+    if not given and take("ids", names.IDS):
         take("labels", ["labels"])
         take("attention flags", ["attentionmask"])
         take("target flags", ["completionmask", "assistantmasks", "lossmask"])
         return Shape("tokens", roles)
-    if not roles.keys() & {"answer", "text", "label", "messages"} and task != "text":
-        _refuse_preferences(free, keys)
-    if task == "text" or (roles.keys() == {"text"} and not free.keys() & set(names.LABEL)):
+    if task == "text" or given.keys() == {"text"}:
         if not take("text", names.TEXT):
-            raise UnclearShape("no column has a usual name for text")
+            raise UnclearShape(
+                "--task text needs a column of text. (To train on all of a chat, leave that out "
+                "and add --train-on all)"
+            )
         return Shape("text", {"text": roles["text"]})
-    if "label" in roles and "prompt" in roles:
-        roles["text"] = roles.pop("prompt")
-    if "answer" in roles and "text" in roles:
-        roles["prompt"] = roles.pop("text")
-    if roles.keys() == {"text"}:
-        return Shape("text", roles)
+    if not roles.keys() & {"answer", "label", "messages"}:
+        _refuse_preferences(free)
     take("system", names.SYSTEM)
     take("tools", names.TOOLS)
     if not roles.keys() & {"prompt", "text", "label"} and take("messages", names.MESSAGES):
+        take("system", ["context"])
+        if "answer" not in roles:
+            take("reply", names.ANSWER)
         return Shape("messages", roles)
-    has_text = "text" in roles or bool(free.keys() & set(names.TEXT))
-    has_prompt = "prompt" in roles or bool(free.keys() & set(names.PROMPT))
-    has_answer = "answer" in roles or bool(free.keys() & set(names.ANSWER))
-    if "label" not in roles and has_answer and (has_prompt or "label" not in free):
+    if "label" not in roles and has("answer", names.ANSWER):
+        columns.rename("text", "prompt")
         derived = "prompt" not in roles
-        if take("prompt", names.PROMPT) or ("target" not in free and take("prompt", names.TEXT)):
+        # Beside a text, "target" is a class, and so is "label" whatever else there is.
+        classes = "answer" not in roles and free.keys() & {"target", "label"}
+        if take("prompt", names.PROMPT + (() if classes else names.TEXT)):
             if "answer" not in roles:
-                _refuse_rivals(free, roles)
+                _refuse_rivals(free)
             take("answer", names.ANSWER)
             take("reasoning", names.REASONING)
             take("history", ["history"])
             return Shape("pairs", roles | {"prompt": _with_context(roles["prompt"], free, derived)})
-    if take("label", names.LABEL) and take("text", names.TEXT + names.PROMPT):
+    columns.rename("prompt", "text")
+    if has("label", names.LABEL) and take("text", names.TEXT + names.PROMPT):
+        take("label", names.LABEL)
         return Shape("labels", roles)
-    if has_text and not has_prompt and not has_answer and "label" not in roles:
-        take("text", names.TEXT)
-        if normal(roles["text"][0]) in ("text", "content", "document") or len(keys) == 1:
-            return Shape("text", {"text": roles["text"]})
+    chatty = free.keys() & {*names.PROMPT, *names.ANSWER} - {"source", "src", "user"}
+    if not given and not chatty and take("text", names.TEXT[: 3 if len(keys) > 1 else None]):
+        return Shape("text", {"text": roles["text"]})
     raise UnclearShape("the columns' names do not say which is the prompt and which the answer")
 
 
@@ -232,10 +258,11 @@ def _with_context(prompt: tuple[str, ...], free: dict[str, str], derived: bool) 
     if derived and instruction:
         usual = (*usual, "question", "query")
     context = tuple(free[name] for name in usual if name in free)
-    return prompt + context if instruction else context + prompt
+    choices = tuple(free[name] for name in ("choices", "options") if derived and name in free)
+    return (prompt + context if instruction else context + prompt) + choices
 
 
-def _refuse_preferences(free: dict[str, str], keys: Sequence[str]) -> None:
+def _refuse_preferences(free: dict[str, str]) -> None:
     for chosen, rejected in names.PREFERENCES.items():
         if chosen in free and rejected in free:
             prompted = free.keys() & {*names.PROMPT, *names.MESSAGES}
@@ -245,7 +272,7 @@ def _refuse_preferences(free: dict[str, str], keys: Sequence[str]) -> None:
             )
 
 
-def _refuse_rivals(free: dict[str, str], roles: dict[str, tuple[str, ...]]) -> None:
+def _refuse_rivals(free: dict[str, str]) -> None:
     rivals = [free[name] for name in names.ANSWER if name in free]
     if len(rivals) > 1:
         raise UnclearShape(f"each of {rivals} could be the answer", f"answer={rivals[0]}")

@@ -11,7 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from truetune.data.files import COLUMNAR, TABLES, TEXT, numbered, read_file, suffix
+from truetune.data.files import (
+    COLUMNAR,
+    TABLES,
+    TEXT,
+    numbered,
+    read_file,
+    suffix,
+    with_class_names,
+)
 from truetune.data.records import Record, choose_part
 from truetune.findings import UsageError
 
@@ -81,10 +89,7 @@ def _rows(data: Any) -> Callable[[], Iterable[Any]]:
 def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     features = (dataset.features or {}).items()
     classes = {column: kind.names for column, kind in features if hasattr(kind, "int2str")}
-    for row in dataset:
-        for column, names in classes.items():
-            row[column] = None if row[column] in (None, -1) else names[row[column]]
-        yield row
+    return with_class_names(dataset, classes)
 
 
 def _named(name: str) -> Source:

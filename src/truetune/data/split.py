@@ -20,7 +20,7 @@ def held_out(keys: NDArray[np.int64], share: float, seed: int) -> NDArray[np.boo
     for group in np.random.default_rng(seed).permutation(np.argsort(firsts)):
         if sizes[group] <= room:
             chosen[group] = True
-            room -= sizes[group]
+            room -= int(sizes[group])
         if not room:
             break
     return chosen[groups]

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import IO, Any
 
 import numpy as np
@@ -18,14 +19,40 @@ TARGET = np.int32(-(2**31))
 """A stored token is its id, with the sign bit set if it is a target."""
 Packed = NDArray[np.int32]
 Indices = NDArray[np.int64]
+Spanned = tuple[list[int], list[int]]
+"""A sequence's ids, and the start and end of each of its runs of targets."""
 _HEADER = 8
 """The file is the number of tokens, the tokens, and then an npz archive that indexes them."""
 BLOCK = 2**21
 
 
+class Units:
+    """A batch of units on its way into the store, with its tokens end to end."""
+
+    def __init__(self) -> None:
+        self.ids = array("i")
+        self.spans: list[int] = []
+        """Where each run of targets starts and ends."""
+        self.lengths: list[int] = []
+        self.sizes: list[int] = []
+        self.numbers: list[int] = []
+
+    def add(self, number: int, sequences: Sequence[Spanned]) -> None:
+        """One unit: a chat's sequences, or a window of text."""
+        for ids, spans in sequences:
+            at = len(self.ids)
+            self.spans += [at + edge for edge in spans]
+            self.ids.fromlist(ids)
+            self.lengths.append(len(ids))
+        self.sizes.append(len(sequences))
+        self.numbers.append(number)
+
+
 class StoreWriter:
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], vocab_size: int) -> None:
         self._file = file
+        self.seen = np.zeros(vocab_size + 1, bool)
+        """Which ids occur. The last stands for all that are past the vocabulary."""
         self._columns = {name: array("q") for name in ("lengths", "targets", "sizes", "numbers")}
         self._keys = bytearray()
         file.write(bytes(_HEADER))
@@ -33,24 +60,33 @@ class StoreWriter:
     def __len__(self) -> int:
         return len(self._columns["sizes"])
 
-    def add(self, number: int, sequences: Sequence[Packed]) -> None:
-        """One unit: a chat's sequences, or a window of text."""
-        key = hashlib.sha256()
-        for sequence in sequences:
-            self._file.write(sequence.data)
-            key.update(sequence.data)
-            self._columns["lengths"].append(len(sequence))
-            self._columns["targets"].append(int(np.count_nonzero(sequence[1:] < 0)))
-        self._columns["sizes"].append(len(sequences))
-        self._columns["numbers"].append(number)
-        self._keys += key.digest()[:8]
+    def add(self, units: Units) -> None:
+        if not units.numbers:
+            return
+        ids = np.frombuffer(units.ids, np.int32)
+        self.seen[np.minimum(ids, len(self.seen) - 1)] = True
+        lengths = np.array(units.lengths)
+        starts = np.cumsum(lengths) - lengths
+        edges = np.zeros(len(ids) + 1, np.int8)
+        np.add.at(edges, units.spans[0::2], 1)
+        np.add.at(edges, units.spans[1::2], -1)
+        is_target = np.cumsum(edges[:-1], dtype=np.int8).astype(bool)
+        is_target[starts] = False
+        packed = np.where(is_target, ids | TARGET, ids)
+        self._file.write(packed.data)
+        bounds = np.append(starts, len(ids))[np.cumsum([0, *units.sizes])].tolist()
+        for start, end in pairwise(bounds):
+            self._keys += hashlib.sha256(packed.data[start:end]).digest()[:8]
+        self._columns["targets"].extend(np.add.reduceat(is_target, starts, dtype=int).tolist())
+        for name in ("lengths", "sizes", "numbers"):
+            self._columns[name].extend(getattr(units, name))
 
-    def finish(self, positions: Any, facts: dict[str, Any]) -> None:
+    def finish(self, positions: Any, notes: dict[str, Any]) -> None:
         arrays: dict[str, Any] = {
             **self._columns,
             "keys": np.frombuffer(self._keys, np.int64),
             "positions": positions,
-            "facts": np.frombuffer(json.dumps(facts).encode(), np.uint8),
+            "notes": np.frombuffer(json.dumps(notes).encode(), np.uint8),
         }
         np.savez(self._file, **arrays)
         self._file.seek(0)
@@ -69,7 +105,7 @@ class Store:
             self.lengths, self.targets = index["lengths"], index["targets"]
             self.sizes, self.numbers, self.keys = index["sizes"], index["numbers"], index["keys"]
             self.positions = index["positions"]
-            self.facts: dict[str, Any] = json.loads(index["facts"].tobytes())
+            self.notes: dict[str, Any] = json.loads(index["notes"].tobytes())
         self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.tokens: Packed = np.frombuffer(self._map, np.int32, count, _HEADER)
         self.starts = np.cumsum(self.lengths) - self.lengths

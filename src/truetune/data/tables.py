@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from truetune.data.examples import BadRow
 from truetune.data.names import KNOWN, normal
-from truetune.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, choose_part
+from truetune.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, Title, choose_part
 from truetune.findings import UsageError
 
 Line = tuple[int, list[str]]
@@ -28,11 +28,14 @@ def delimited(open_text: Callable[[], TextIO], name: str, wanted: set[str]) -> I
         with open_text() as file:
             yield from _lines(file, name, separator, quoted, strict)
 
-    def fit(separator: str) -> tuple[int, float]:
-        sample = list(islice(lines(separator, quoted=True, strict=False), SAMPLE))
-        names = max((_known(cells, wanted) for _, cells in sample[:20]), default=0)
-        widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
-        return names, max(widths.values(), default=0)
+    def fit(separator: str) -> tuple[int, int]:
+        """How many names the header has that are known, and how many rows are as wide."""
+        rows = [cells for _, cells in islice(lines(separator, quoted=True, strict=False), SAMPLE)]
+        header = max(rows[:20], key=lambda cells: _known(cells, wanted), default=[])
+        widths = Counter(map(len, rows))
+        if names := _known(header, wanted):
+            return names, widths[len(header)]
+        return 0, max((times for width, times in widths.items() if width > 1), default=0)
 
     separator = max(SEPARATORS if ".tsv" not in name.lower() else "\t,;|", key=fit)
     quoted = separator != "\t" or _is_quoted(lines(separator, quoted=True))
@@ -133,6 +136,7 @@ def _records(
     else:
         header = [cell.strip() or str(n + 1) for n, cell in enumerate(sample[at][1])]
         _check_header(header, f"{name} line {sample[at][0]}", wanted)
+        yield from (Record(number, Title(" ".join(cells).strip())) for number, cells in sample[:at])
     width = len(header)
     for number, cells in chain(sample[0 if at is None else at + 1 :], lines):
         if len(cells) > width and not ragged and _filled(cells[width:]):

@@ -8,13 +8,22 @@ from truetune.findings import Finding, Severity, UsageError
 from truetune.options import Options
 
 SHOWN = 5
-UNUSABLE = ("unreadable", "content-dropped", "template-refused", "no-targets")
-_LOSSES = {
-    "content-dropped": "hold something that the chat template would drop",
-    "template-refused": "cannot be rendered by the chat template",
-    "no-targets": "have nothing to train on",
-    "unreadable": "cannot be read",
+_OTHER_TEMPLATE = (
+    "Add --chat-template plain, which holds tools, reasoning and any order of turns, or "
+    "--chat-template with a file or a model whose template does"
+)
+_UNUSABLE = {
+    "unreadable": ("cannot be read", "Mend the rows"),
+    "content-dropped": ("hold something that the chat template would drop", _OTHER_TEMPLATE),
+    "template-refused": ("cannot be rendered by the chat template", _OTHER_TEMPLATE),
+    "no-targets": ("have nothing to train on", "Give each row an answer"),
+    "labels-misaligned": (
+        "have labels that differ from their input_ids",
+        "Give each position its own id or -100 as its label: truetune does the shifting",
+    ),
+    "labels-shape": ("do not have one label for each token", "Make the labels as long as the ids"),
 }
+"""By the kind of `BadRow`, which is the finding's code too: what is the matter, and the remedy."""
 
 
 @dataclass
@@ -27,7 +36,11 @@ class Tally:
     classes: dict[str, int] = field(default_factory=dict)
     longest: int = 0
     """Tokens in the longest row that does not fit."""
-    loses_reasoning: bool = False
+    reasoning_lost: str = ""
+    """Set if the template drops reasoning; "forceable" if it could go in as text."""
+    reasoning_left_out: bool = False
+    titles: list[str] = field(default_factory=list)
+    """Lines above a table's header."""
 
     def add(self, kind: str, number: int, matter: str = "") -> None:
         self.counts[kind] = self.counts.get(kind, 0) + 1
@@ -49,20 +62,24 @@ class Account:
         if count == self.rows or (count and self.options.bad_rows == "stop"):
             listed = "".join(f"\n  {line}" for line in self._examples("unreadable"))
             more = f"\n  and {count - SHOWN:,} more" if count > SHOWN else ""
-            way = "" if count == self.rows else ", or leave them out with --bad-rows drop"
+            way = ", or leave them out with --bad-rows drop"
+            if count == self.rows:
+                way = ", or name other columns with --columns"
             raise UsageError(
                 f"{self._share('unreadable')} cannot be read:{listed}{more}\nMend them{way}."
             )
 
     def findings(self, max_length: int, context: int) -> Iterator[Finding]:
         counts, dropping = self.tally.counts, self.options.bad_rows == "drop"
-        for kind in (kind for kind in UNUSABLE if kind in counts):
+        for kind in (kind for kind in _UNUSABLE if kind in counts):
+            what, fix = _UNUSABLE[kind][0], self._remedy(kind)
             if dropping:
-                what = f"{_LOSSES[kind]}, and were left out"
-                yield self._finding(kind, "rows-dropped", "warning", what, self._remedy(kind) + ".")
+                yield self._finding(
+                    kind, "rows-dropped", "warning", f"{what}, and were left out", fix
+                )
             else:
-                fix = f"{self._remedy(kind)}. To leave these rows out, add --bad-rows drop."
-                yield self._finding(kind, kind, "error", _LOSSES[kind], fix)
+                way = " To leave these rows out, add --bad-rows drop." * (counts[kind] < self.rows)
+                yield self._finding(kind, kind, "error", what, fix + way)
         if "overlong" in counts:
             yield self._overlong(max_length, context)
         if "empty" in counts:
@@ -79,19 +96,28 @@ class Account:
         for kind, (code, severity, what, fix) in _REMARKS.items():
             if kind in counts:
                 yield self._finding(kind, code, severity, what, fix)
+        if self.tally.reasoning_left_out:
+            yield Finding(
+                code="reasoning-left-out",
+                severity="note",
+                message="The rows' reasoning is left out, since enable_thinking is false.",
+                fix="To train it, give --template-args enable_thinking=true.",
+            )
+        if titles := self.tally.titles:
+            yield Finding(
+                code="title-skipped",
+                severity="note",
+                message=f"Text above a table's header is taken for a title: {titles[0]}.",
+                evidence={"lines": len(titles), "first": titles[:SHOWN]},
+                fix="If it holds rows, move the header to the top.",
+            )
 
     def _remedy(self, kind: str) -> str:
-        if kind in ("unreadable", "no-targets"):
-            return "Mend the rows"
-        remedy = (
-            "Add --chat-template plain, which holds any order of turns, tools and reasoning, or "
-            "--chat-template with a file or model whose template does"
-        )
-        if kind == "content-dropped" and self.tally.loses_reasoning:
-            remedy += (
-                ". --template-args enable_thinking=false leaves the reasoning out, and "
-                "enable_thinking=true trains it as <think> text"
-            )
+        remedy = f"{_UNUSABLE[kind][1]}."
+        if kind == "content-dropped" and self.tally.reasoning_lost:
+            remedy += " --template-args enable_thinking=false leaves the reasoning out."
+            if self.tally.reasoning_lost == "forceable":
+                remedy += " enable_thinking=true trains it as <think> text."
         return remedy
 
     def _overlong(self, max_length: int, context: int) -> Finding:
@@ -149,11 +175,12 @@ _REMARKS: dict[str, tuple[str, Severity, str, str]] = {
         "first question, and the saved template does the same",
         "To keep it apart, give a --chat-template that has a system role.",
     ),
-    "unreasoned": (
-        "reasoning-left-out",
-        "note",
-        "have reasoning, which is left out, as --template-args asks",
-        "To train it, set enable_thinking=true.",
+    "foreign": (
+        "template-mismatch",
+        "warning",
+        "begin like a chat in another model's template, and are trained as plain text, prompts too",
+        "Give the chats as messages, or name that model with --chat-template. --task text says "
+        "that plain text is meant.",
     ),
     "restarted": (
         "start-token-doubled",

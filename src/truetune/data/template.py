@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from truetune.data.examples import BadRow
+from truetune.data.examples import Refused
 from truetune.data.vocabulary import Vocabulary, load_pretrained
 from truetune.findings import UsageError
 
@@ -25,12 +25,8 @@ THINKING_SWITCHES = {
 """Variables that turn reasoning off and on, with their two values."""
 TODAY = "today"
 """The argument that fixes the date, for a template that reads the clock."""
-_MARKER = re.compile(r"<[|｜][^\s<>'\"{}]+>|<[^\s<>'\"{}]+[|｜]>|<\w+_of_\w+>")  # noqa: RUF001
+MARKER = re.compile(r"<[|｜][^\s<>'\"{}]+>|<[^\s<>'\"{}]+[|｜]>|<\w+_of_\w+>")  # noqa: RUF001
 _RESERVED = {"messages", "tools", "documents", "add_generation_prompt", "chat_template"}
-
-
-class Refused(BadRow):
-    """The template raised an error."""
 
 
 @dataclass(frozen=True)
@@ -80,21 +76,27 @@ class Template:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         try:
-            return _compile_jinja_template(self.text)
+            return _compile_jinja_template(self.prelude + self.source)
         except TemplateError as error:
             raise UsageError(
                 f"The chat template is not valid Jinja ({error}). Mend it, or give another with "
                 "--chat-template."
             ) from None
 
+    @cached_property
+    def _context(self) -> dict[str, Any]:
+        """What `text` sets for itself. Passed in, all arguments share one compiled template."""
+        arguments = {name: value for name, value in self.arguments.items() if name != TODAY}
+        clock = {"strftime_now": self.dates.get} if self.dates else {}
+        return {**self.special_tokens, **arguments, **clock, "documents": None}
+
     def render(self, messages: list[dict[str, Any]], tools: Any = None, *, prompt: bool) -> str:
         compiled = self._compiled
         try:
             return compiled.render(
-                self.special_tokens,
+                self._context,
                 messages=messages,
                 tools=tools,
-                documents=None,
                 add_generation_prompt=prompt,
             )
         except Exception as error:  # a template is a program, and can raise anything
@@ -115,7 +117,7 @@ def find_template(name: str | None, model: str, vocabulary: Vocabulary) -> tuple
     assert name is not None
     if Path(name).is_file():
         source = _read(Path(name))
-        vocabulary.add(_MARKER.findall(source))
+        vocabulary.add(MARKER.findall(source))
     elif name.endswith((".jinja", ".j2", ".jinja2", ".txt")):
         raise UsageError(f"There is no --chat-template file {name!r}.")
     else:

@@ -1,6 +1,5 @@
 """A model's tokenizer and limits, and text to token ids."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -10,8 +9,10 @@ from typing import Any
 
 from truetune.findings import UsageError
 
-BREAK = "\ufdd0"
-"""A Unicode noncharacter. Put inside a special token's spelling, it keeps that as text."""
+BREAK = "\ud800"
+"""Put inside a special token's spelling, it keeps that as text. No valid text holds one."""
+_CONTROL = re.compile("[|\uff5c]|_of_")
+"""Tells <|user|> and <end_of_turn>, which no answer holds, from <think>, which one may."""
 UNKNOWN_CONTEXT = 4096
 
 
@@ -54,7 +55,7 @@ class Vocabulary:
         with suppress(OSError, ValueError):
             configs.append(GenerationConfig.from_pretrained(model))
         ends = (getattr(each, "eos_token_id", None) for each in configs)
-        stops = [i for end in ends for i in (end if isinstance(end, list) else [end])]
+        stops: list[Any] = [i for end in ends for i in (end if isinstance(end, list) else [end])]
         context = getattr(config, "max_position_embeddings", None) or UNKNOWN_CONTEXT
         rows = getattr(config, "vocab_size", None) or len(tokenizer)
         # A config's default can name an ordinary token of another tokenizer.
@@ -67,7 +68,8 @@ class Vocabulary:
         self.added_ids = set(added)
         self.markers = _any_of(token.content for token in added.values())
         """Finds the tokens that were added to the learned vocabulary."""
-        special = [t.content for t in added.values() if t.special and len(t.content) > 1]
+        control = (t for t in added.values() if t.special or _CONTROL.search(t.content))
+        special = [token.content for token in control if len(token.content) > 1]
         self.specials = _any_of(special)
         self._initials = {token[0] for token in special}
 
@@ -78,9 +80,8 @@ class Vocabulary:
         known = self.tokenizer.get_vocab()
         new = [marker for marker in dict.fromkeys(markers) if not self.markers.fullmatch(marker)]
         # Only control tokens are special: decoding drops those, and <think> must survive it.
-        self.tokenizer.add_tokens(
-            [AddedToken(m, special=bool(re.search("[|｜]|_of_", m)), normalized=False) for m in new]  # noqa: RUF001
-        )
+        tokens = [AddedToken(m, special=bool(_CONTROL.search(m)), normalized=False) for m in new]
+        self.tokenizer.add_tokens(tokens)
         self.new_ids += [self.id(marker) for marker in new if marker not in known]
         self._index()
 
@@ -102,7 +103,8 @@ class Vocabulary:
 
     def shared_start(self, a: str, b: str) -> int:
         """The length of the common prefix, short of a marker that it would cut in two."""
-        length = len(os.path.commonprefix([a, b]))
+        pairs = enumerate(zip(a, b, strict=False))
+        length = next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))
         spans = (found.span() for text in (a, b) for found in self.markers.finditer(text))
         return min([length, *(start for start, end in spans if start < length < end)])
 

@@ -37,7 +37,7 @@ def _rules(prepared: Prepared) -> list[doctor.Rule]:
     ]
     if prepared.task == "chat":
         # Ready token ids may be meant to run on, as windows of text do.
-        severity: Any = "error" if prepared.built.form else "warning"
+        severity: Any = "error" if prepared.form else "warning"
         rules.append(doctor.ends(prepared.stop_token_ids, severity))
     if tokenizer.bos_token_id is not None:
         rules.append(doctor.starts_once(tokenizer.bos_token_id))
