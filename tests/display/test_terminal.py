@@ -2,11 +2,12 @@ import io
 import logging
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from rich.text import Text
 
-from truetune import Finding, Stopped
+from truetune import Finding, Run, Stopped
 from truetune.display import gauges
 from truetune.display.rows import highlighted
 from truetune.display.screen import Screen
@@ -64,6 +65,12 @@ def row(*pieces):
         ),
         ("proved", ["it holds " * 20 + "well"], ["proved: " + "it holds " * 20 + "well"]),
         ("evaluated", [0, 2.5], ["evaluation loss 2.5000 before training"]),
+        ("ended", [Run(folder=Path("a"))], []),
+        (
+            "ended",
+            [Run(folder=Path("a"), findings=[TRUNCATED])],
+            ["The run stopped. Its report is a/report.html"],
+        ),
         ("failed", ["No such file."], ["error: No such file."]),
     ],
 )

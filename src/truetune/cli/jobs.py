@@ -11,7 +11,8 @@ from truetune import api
 from truetune.cli.flags import takes_options
 from truetune.display import results
 from truetune.display.screen import Screen
-from truetune.findings import Stopped, UsageError, findings_json, strict_json
+from truetune.findings import Stopped, UsageError, errors, strict_json
+from truetune.options import Options
 
 FIRST_FEW = 3
 
@@ -41,7 +42,7 @@ def check(
     """Do all that train does before step 1. Write no run."""
     report = api.check(model, data, observer=context.obj, **options)
     if as_json:
-        whole = strict_json(asdict(report)) | findings_json(report.findings)
+        whole = strict_json(asdict(report))
         Screen().verbatim([json.dumps(whole, indent=2, default=str)])
     else:
         results.checked(Screen(), report)
@@ -71,15 +72,21 @@ def show(
     **options: Any,
 ) -> None:
     """Print rows as the model sees them, with their targets highlighted."""
-    rows = (row for row in api.show(model, data, **options) if row.row >= start)
+    settings = Options.gather(**options)
+    from truetune.data.prepare import prepare  # `api.show` has no findings until its last row
+
+    prepared = prepare(model, data, settings)
+    rows = (row for row in prepared.shown() if row.row >= start)
     if as_json:
         Screen().verbatim(
             json.dumps({"row": row.row, "input_ids": row.input_ids, "labels": row.labels})
             for row in islice(rows, limit)
         )
-        return
-    if not (first := list(islice(rows, limit or FIRST_FEW))):
+    elif not results.shown(Screen(), islice(rows, limit or FIRST_FEW)):
         raise UsageError(f"No row from {start:,} on is trained. Give a lower --start.")
-    results.shown(Screen(), first)
-    if next(rows, None):
+    elif next(rows, None):
         context.obj.stage("There is more: see it with --limit N, --start ROW or --json.")
+    for finding in prepared.findings:
+        context.obj.found(finding)
+    if errors(prepared.findings):
+        raise Stopped(*prepared.findings)

@@ -43,6 +43,9 @@ def checked(screen: Screen, result: Report) -> None:
     screen.say(Text.assemble(verdict, f": {proofs} passed, {wording.tally(result.findings)}."))
 
 
-def shown(screen: Screen, rows: Iterable[ShownRow]) -> None:
+def shown(screen: Screen, rows: Iterable[ShownRow]) -> bool:
+    """Whether there was a row to show."""
+    row = None
     for row in rows:
         screen.say(*highlighted(screen, row), Text())
+    return row is not None

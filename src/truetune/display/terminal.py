@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from rich.text import Text
 
-from truetune.display import wording
+from truetune.display import report, wording
 from truetune.display.gauges import Bar, Lines, gauge_for
 from truetune.display.meter import Meter
 from truetune.display.rows import highlighted
@@ -89,6 +89,10 @@ class Terminal(Observer):
 
     def ended(self, run: Run) -> None:
         self._close_gauge()
+        if not run.ok:
+            self._screen.say(
+                text(f"The run stopped. Its report is {run.folder / report.FILE_NAME}")
+            )
 
     def _close_gauge(self) -> None:
         gauge, self._gauge = self._gauge, None
