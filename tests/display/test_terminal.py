@@ -38,7 +38,7 @@ def row(*pieces):
             [TRUNCATED],
             [
                 "error[answer-truncated]: 214 of 1,000 rows lose their answer.",
-                "  evidence: file train.jsonl; row 17; prompt tokens 2,310",
+                "  evidence: file: train.jsonl; row: 17; prompt tokens: 2,310",
                 "  help: Raise --max-length to 4096.",
             ],
         ),

@@ -72,7 +72,7 @@ def choice(made: Choice) -> tuple[str, str, str]:
 
 def evidence(finding: Finding) -> str:
     facts = finding.evidence.items()
-    return "; ".join(f"{name.replace('_', ' ')} {value(fact)}" for name, fact in facts)
+    return "; ".join(f"{name.replace('_', ' ')}: {value(fact)}" for name, fact in facts)
 
 
 def tally(findings: Iterable[Finding]) -> str:
