@@ -1,0 +1,122 @@
+"""Attention over a prefix tree, registered with transformers, and its form for any device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from truetune.engine import tiled_attention
+
+# transformers treats any name with "flash" in it as its own.
+NAME = "truetune_tree"
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A tree as the Triton kernels read it."""
+
+    ends: Tensor
+    positions: Tensor
+    tables: dict[int, list[Tensor]]
+    """By window."""
+
+    @classmethod
+    def of(cls, ends: Tensor, positions: Tensor, windows: set[int], head_dim: int) -> "Tiles":
+        ends, positions = ends.int(), positions.int()
+        tables = {w: tiled_attention.tile_tables(ends, positions, w, head_dim) for w in windows}
+        return cls(ends, positions, tables)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A tree as runs of `size` queries, each with the keys that any of them sees."""
+
+    ends: Tensor
+    positions: Tensor
+    size: int
+    keys: list[Tensor]
+
+    @classmethod
+    def of(cls, ends: Tensor, positions: Tensor) -> "Blocks":
+        # A GPU wants few launches, and a CPU little masked-out work.
+        size = 128 if ends.is_cpu else 1024
+        # An earlier node that any of a run sees is an ancestor of the run's first node.
+        keys = [(ends[: at + size] > at).nonzero()[:, 0] for at in range(0, len(ends), size)]
+        return cls(ends, positions, size, keys)
+
+
+def tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    tree: Tiles | Blocks,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """A registered function gets no mask, so the window, the cap and the sinks are applied here."""
+    # Rotary embeddings in float32 leave queries and keys wider than the values.
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    rule = (scaling or q.shape[-1] ** -0.5, float(softcap or 0), sliding_window or 0)
+    if isinstance(tree, Tiles):
+        tables = tree.tables[sliding_window or 0]
+        out = tiled_attention.attend(q, k, v, s_aux, tree.ends, tree.positions, tables, *rule)[0]
+    else:
+        out = _by_blocks(q, k, v, s_aux, tree, dropout, *rule)
+    return out[None], None
+
+
+AttentionInterface.register(NAME, tree_attention)
+
+
+@torch.compiler.disable
+def _by_blocks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    tree: Blocks,
+    dropout: float,
+    scale: float,
+    cap: float,
+    window: int,
+) -> Tensor:
+    group = q.shape[1] // k.shape[1]
+
+    def block(q: Tensor, k: Tensor, v: Tensor, keys: Tensor) -> Tensor:
+        queries = keys[-len(q) :, None]
+        seen = (keys <= queries) & (queries < tree.ends[keys])
+        if window:
+            seen &= tree.positions[queries] - tree.positions[keys] < window
+        # Heads that share a key head are stacked as more queries, so no key is repeated.
+        stacked = q.transpose(0, 1).reshape(1, k.shape[1], group * len(q), -1)
+        k, v = (x.index_select(0, keys).transpose(0, 1)[None] for x in (k, v))
+        seen = seen.repeat(group, 1)
+        if cap or sinks is not None:
+            scores = (stacked @ k.mT).float() * scale
+            scores = (cap * torch.tanh(scores / cap) if cap else scores).where(seen, -torch.inf)
+            if sinks is not None:
+                column = sinks.repeat_interleave(len(q)).view(*scores.shape[:-1], 1)
+                scores = torch.cat([scores, column], -1)
+            out = F.dropout(scores.softmax(-1)[..., : len(keys)], dropout).to(v.dtype) @ v
+        else:
+            out = F.scaled_dot_product_attention(stacked, k, v, seen, dropout, scale=scale)
+        return out.reshape(q.shape[1], len(q), -1).transpose(0, 1)
+
+    # Gathered keys can be many times the tree, so the backward pass gathers them again.
+    return torch.cat(
+        [
+            checkpoint(block, part, k, v, keys, use_reentrant=False, preserve_rng_state=dropout > 0)
+            for part, keys in zip(q.split(tree.size), tree.keys, strict=True)
+        ]
+    )

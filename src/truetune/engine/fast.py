@@ -1,0 +1,235 @@
+"""The fast path: each distinct prefix once, and the output head only where there is a target."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truetune.data.rows import Row
+from truetune.data.sharing import Branch, walk
+from truetune.engine import attention, graphs, layers, memory
+from truetune.engine.folding import Folding
+from truetune.engine.head import LogitTransform, chunked_losses, cross_entropy
+from truetune.engine.machine import Machine
+from truetune.engine.overrides import attention_named, forwards, swapped
+from truetune.engine.paths import Losses, Path, Workload, filler_row
+from truetune.engine.products import onednn_stand_ins, uses_onednn
+from truetune.engine.survey import Survey
+from truetune.engine.trainable import trained
+from truetune.engine.tree import Size, Tree, cut
+from truetune.progress import Choice
+
+# Past this many nodes a micro-batch gains nothing but what its rows share.
+ENOUGH_NODES = {"cpu": 1024, "mps": 4096, "cuda": 32768}
+HEAD_CHUNK = {"cpu": 256, "mps": 1024, "cuda": 4096}
+UNLIMITED = 2**62
+
+
+@dataclass(frozen=True)
+class Accelerators:
+    tiled: bool = False
+    """Attention by the Triton kernels."""
+    folding: Folding | None = None
+    compiled: bool = False
+    graphed: bool = False
+
+    @property
+    def name(self) -> str:
+        parts = {
+            f"tree attention by {'Triton' if self.tiled else 'SDPA'}": True,
+            "folded LoRA": self.folding is not None,
+            "compiled layers": self.compiled,
+            "CUDA graphs": self.graphed,
+        }
+        return ", ".join(part for part, used in parts.items() if used)
+
+
+class FastPath(Path):
+    def __init__(self, model: Any, found: Survey, machine: Machine, using: Accelerators) -> None:
+        super().__init__(model, found, machine)
+        self.using = using
+        self.shapes: list[Size] = []
+        """Of the CUDA graphs; empty without them."""
+        self._graphs: graphs.Graphs | None = None
+        self._trained = list(trained(model).values())
+        self._stand_ins = (
+            onednn_stand_ins(model) if uses_onednn(machine.device, machine.dtype) else {}
+        )
+        self._stand_ins |= using.folding.stand_ins if using.folding else {}
+
+    def losses(self, rows: Sequence[Row], weight: Tensor | None) -> Losses:
+        # Graphs are captured in training mode, and give losses without dropout only if it has none.
+        replay = bool(self.shapes) and self.model.training
+        if not replay:
+            self.release()
+        parts = []
+        for branches in self._micro_batches(rows):
+            tree = Tree.grow(branches)
+            losses = self._replayed(tree, weight) if replay else self._direct(tree, weight)
+            parts.append((losses[: len(tree.owners)], tree.owners))
+        return Losses.join(parts, self.machine.device)
+
+    def prepare(self, workload: Workload, budget: int, state_bytes: int) -> None:
+        self.release()
+        self.shapes, self.plan = [], memory.Plan(UNLIMITED)
+        wanted = max(size.nodes for size in self._sizes(workload))
+        if self.using.compiled:
+            # Kernels are tuned to the first size that they meet. Nothing is kept from this pass.
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
+                self._forward_only(min(wanted, 4096))
+        width = self.machine.dtype.itemsize
+        head = self._vocabulary * (2 * width if self.using.compiled else 2 * width + 12)
+        costs = self._costs(state_bytes, token=0, head=head)
+        longest, chunk = workload.longest, HEAD_CHUNK[self.machine.device.type]
+        self.plan = memory.plan(costs, budget, longest, wanted, min(chunk, max(wanted, longest)))
+        if self.machine.device.type == "cuda" or self.using.graphed:
+            self._try_largest(graphs.choose_shapes(self._sizes(workload), longest))
+
+    def choices(self) -> list[Choice]:
+        why = "those that apply here and repay their set-up"
+        shapes = f" in {len(self.shapes)} shapes" if self.shapes else ""
+        return [
+            Choice("accelerators", replace(self.using, graphed=bool(shapes)).name + shapes, why)
+        ]
+
+    def release(self) -> None:
+        self._graphs = None
+
+    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Branch]]:
+        limit = self.shapes[-1] if self.shapes else Size(self.plan.tokens, UNLIMITED)
+        return cut(walk(rows), limit, ENOUGH_NODES[self.machine.device.type])
+
+    def _sizes(self, workload: Workload) -> list[Size]:
+        return [Size.of(part) for rows in workload.steps for part in self._micro_batches(rows)]
+
+    def _try_largest(self, shapes: list[Size]) -> None:
+        """Runs the largest micro-batch for real, which also warms everything up for capture."""
+        largest = Size(graphs.aligned(Size(self.plan.tokens, 0)).nodes, shapes[-1].targets)
+        zero = torch.zeros((), device=self.machine.device)
+        self._work(self._filler(largest), largest, zero)
+        if self.using.graphed:
+            fillers = {shape: self._filler(shape) for shape in shapes}
+            # Every shape runs once, since none may meet the compiler while it is being captured.
+            runs = [partial(self._work, packed, shape, zero) for shape, packed in fillers.items()]
+            if not any(graphs.waits_for_host(run) for run in runs):
+                self.shapes = shapes
+                self._graphs = graphs.Graphs(self._work, fillers)
+
+    def _replayed(self, tree: Tree, weight: Tensor | None) -> Tensor:
+        if self._graphs is None:
+            self._graphs = graphs.Graphs(self._work, {s: self._filler(s) for s in self.shapes})
+        shape = next(shape for shape in self.shapes if shape.holds(tree.size))
+        if weight is None:  # evaluating by replay needs no memory outside the graphs'
+            weight = torch.zeros((), device=self.machine.device)
+        return self._graphs.replay(self._packed(tree.padded(shape)), shape, weight)
+
+    def _direct(self, tree: Tree, weight: Tensor | None) -> Tensor:
+        if self.using.tiled:  # the kernels are compiled for aligned sizes
+            tree = tree.padded(graphs.aligned(tree.size))
+        packed = self._packed(tree).to(self.machine.device, non_blocking=True)
+        return self._work(packed, tree.size, weight)
+
+    def _packed(self, tree: Tree) -> Tensor:
+        """One tensor, so that a micro-batch is one copy to the device."""
+        arrays = [tree.tokens, tree.positions, tree.ends, tree.sources, tree.targets]
+        packed = torch.from_numpy(np.concatenate(arrays))
+        return packed.pin_memory() if self.machine.device.type == "cuda" else packed
+
+    def _filler(self, size: Size) -> Tensor:
+        tree = Tree.grow(walk([filler_row(1)])).padded(size)
+        return self._packed(tree).to(self.machine.device)
+
+    def _work(self, packed: Tensor, size: Size, weight: Tensor | None) -> Tensor:
+        """One micro-batch. Nothing here waits for the device, so a CUDA graph can hold it."""
+        *nodes, sources, targets = packed.split([size.nodes] * 3 + [size.targets] * 2)
+        learning = weight is not None
+        compiled = self.using.compiled and learning
+        with self._installed(compiled), torch.set_grad_enabled(learning):
+            hidden = self._hidden(*nodes)[sources]
+            cost = partial(
+                _compiled_cost if compiled else cross_entropy, transform=self.found.logits
+            )
+            chunk = self.plan.head_chunk
+            losses, gradient = chunked_losses(self._logits, cost, hidden, targets, weight, chunk)
+            if gradient is not None and hidden.requires_grad:
+                self._add_gradients(hidden, gradient)
+        return losses
+
+    @contextmanager
+    def _installed(self, compiled: bool) -> Iterator[None]:
+        if self.using.folding:
+            self.using.folding.refresh()
+        runs = layers.layer_forwards(
+            self.layers,
+            compiling=compiled,
+            checkpointed=self.plan.checkpointed,
+            random=self.found.random,
+        )
+        limits = layers.compiler_limits() if compiled else nullcontext()
+        with (
+            attention_named(self.model, attention.NAME),
+            swapped(self._stand_ins),
+            forwards(runs),
+            limits,
+        ):
+            yield
+
+    def _hidden(self, tokens: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
+        """Calls the whole model, as wrappers and hooks expect, and takes what its head is given."""
+        tree: attention.Tiles | attention.Blocks
+        if self.using.tiled:
+            tree = attention.Tiles.of(
+                ends, positions, self.found.windows, max(self.found.head_dims)
+            )
+        else:
+            tree = attention.Blocks.of(ends, positions)
+        taken = []
+
+        def take(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+            taken.append(args[0].squeeze(0))
+            return (args[0][:, :0].detach(),)
+
+        head = self.model.get_submodule(self.found.head)
+        with head.register_forward_pre_hook(take), self.machine.autocast():
+            self.model(
+                input_ids=tokens[None],
+                position_ids=positions[None].clone(),
+                use_cache=False,
+                tree=tree,
+            )
+        return taken[0]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        with self.machine.autocast():
+            logits: Tensor = self.model.get_submodule(self.found.head)(hidden)
+        return logits
+
+    def _add_gradients(self, hidden: Tensor, gradient: Tensor) -> None:
+        if self.using.folding is None:
+            hidden.backward(gradient)
+            return
+        # An adapter's hundreds of small gradients are cheaper to add in one go.
+        found = torch.autograd.grad(hidden, self._trained, gradient, allow_unused=True)
+        pairs = [
+            (p.grad, new) for p, new in zip(self._trained, found, strict=True) if new is not None
+        ]
+        torch._foreach_add_(*zip(*pairs, strict=True))
+
+    def _forward_only(self, tokens: int) -> object:
+        size = graphs.aligned(Size(tokens, 1))
+        with self._installed(self.using.compiled):
+            return self._hidden(*self._filler(size).split(size.nodes)[:3])
+
+
+def _compiled_cost(
+    raw: Tensor, targets: Tensor, weight: Tensor | None, transform: LogitTransform
+) -> tuple[Tensor, Tensor | None]:
+    targets = targets.clone()  # the compiler would specialise on a view's base and alignment
+    layers.vary(raw, 0)
+    layers.vary(targets, 0)
+    return layers.compiled(cross_entropy)(raw, targets, weight, transform)

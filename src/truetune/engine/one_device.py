@@ -1,0 +1,206 @@
+"""The layout for one device."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truetune.data.rows import Row
+from truetune.engine import loading, memory, paths, routes, suspects, trainable
+from truetune.engine.fast import Accelerators, FastPath
+from truetune.engine.layout import Arrays, Measurement, Movement, Outcome, Reading, Route, Unfit
+from truetune.engine.machine import Machine
+from truetune.engine.optimizer import Optimizer
+from truetune.engine.overrides import attention_named
+from truetune.engine.paths import Losses, Workload
+from truetune.engine.plain import PlainPath
+from truetune.engine.samples import projections, samples
+from truetune.engine.subject import Needs, Subject, load_subject
+from truetune.findings import Stopped
+from truetune.options import Options
+from truetune.progress import Choice
+
+# The plan is an estimate, and allocators fragment.
+USABLE_SHARE = 0.94
+SHRINK_AFTER_OVERFLOW, TRIES_TO_FIT = 0.85, 5
+
+
+class OneDevice:
+    def __init__(self, name: str, needs: Needs, options: Options, machine: Machine) -> None:
+        self.machine, self.precision = machine, machine.precision
+        self.runs_ahead = machine.device.type == "cuda"
+        self._cleanup = ExitStack()
+        free = machine.free_memory()
+        self._budget = min(free, options.max_memory or free)
+        self._longest = needs.longest
+        try:
+            self._cleanup.enter_context(machine.capped(options.max_memory))
+            torch.manual_seed(options.seed)
+            self._subject: Subject = load_subject(name, needs, options, machine, self._budget)
+            self._optimizer = Optimizer(
+                trainable.trained(self._subject.model),
+                weight_decay=options.weight_decay,
+                max_grad_norm=options.max_grad_norm,
+                scales_loss=machine.precision == "fp16",
+            )
+        except BaseException:
+            self._cleanup.close()
+            raise
+        self.obstacle = self._subject.found.obstacle
+        self._plain = PlainPath(self._model, self._subject.found, machine)
+        self._path: paths.Path = self._plain
+
+    @property
+    def _model(self) -> Any:
+        return loading.unwrapped(self._subject.model)
+
+    def choices(self) -> list[Choice]:
+        plan = self._path.plan
+        why = f"expected peak {plan.peak / memory.GIB:.1f} of {self._budget / memory.GIB:.1f} GiB"
+        choices = [*self._subject.choices, *self._path.choices()]
+        choices.append(Choice("micro-batch", f"up to {plan.tokens:,} tokens", why))
+        if plan.checkpointed:
+            layers = f"{plan.checkpointed} of {len(self._path.layers)} layers"
+            choices.append(Choice("checkpointing", layers, "the longest row fits no other way"))
+        return choices
+
+    def fast_routes(self, workload: Workload) -> Iterator[Route]:
+        for using in routes.quick_to_start(self._model, self._subject.found, self.machine):
+            yield Route(using.name, partial(self._take_fast, using, workload))
+
+    def tuned_routes(self, workload: Workload) -> Iterator[Route]:
+        assert isinstance(self._path, FastPath)
+        for using in routes.tuned(self._path.using, self._model, workload):
+            yield Route(using.name, partial(self._take_fast, using, workload))
+
+    def plain_route(self, workload: Workload) -> Route:
+        return Route("the plain path", lambda: self._take(self._plain, workload))
+
+    def _take_fast(self, using: Accelerators, workload: Workload) -> None:
+        try:
+            self._take(FastPath(self._model, self._subject.found, self.machine, using), workload)
+        except Stopped:
+            raise
+        except Exception as error:  # an unforeseen model or card can fail in any way
+            raise Unfit(f"{type(error).__name__}: {str(error).strip()[:300]}") from error
+
+    def _take(self, path: paths.Path, workload: Workload) -> None:
+        self._path.release()
+        self._path = path
+        state = memory.bytes_of([*self._model.parameters(), *self._optimizer.tensors()])
+        spare = USABLE_SHARE * self._budget - state
+        for _ in range(TRIES_TO_FIT):
+            try:
+                return path.prepare(workload, int(state + spare), state)
+            except torch.OutOfMemoryError:
+                spare = SHRINK_AFTER_OVERFLOW * min(spare, max(path.plan.peak - state, 0) or spare)
+            self._free()
+        raise memory.does_not_fit(self._budget, self._budget, self._longest)
+
+    def step(self, rows: Sequence[Row], lr: float) -> Callable[[], Outcome]:
+        count = sum(len(row.target_positions) for row in rows)
+        self._optimizer.zero()
+        losses = self._path.losses(rows, self._optimizer.loss_scale / count)
+        report = torch.stack(self._optimizer.step(lr, losses.values.sum()))
+        fetch = self.machine.fetch(torch.cat([report, losses.values]))
+
+        def outcome() -> Outcome:
+            (norm, skipped), values = np.split(fetch(), [2])
+            by_row = np.bincount(losses.owners, values, len(rows))
+            return Outcome(float(by_row.sum() / count), float(norm), bool(skipped), by_row)
+
+        return outcome
+
+    def watched_step(self, rows: Sequence[Row], lr: float) -> tuple[Outcome, Movement | None]:
+        before = self.weights()
+        outcome = self.step(rows, lr)()
+        if outcome.skipped:
+            return outcome, None
+        return outcome, Movement(before, self.weights(), self._optimizer.asked(before, lr))
+
+    def evaluate(self, rows: Sequence[Row]) -> np.ndarray:
+        return self.measure(rows, "chosen", gradients=False).losses
+
+    def measure(self, rows: Sequence[Row], reading: Reading, gradients: bool) -> Measurement:
+        weight = torch.ones((), device=self.machine.device) if gradients else None
+        self._optimizer.zero()
+        with self._without_dropout():
+            losses = self._read(rows, reading, weight).in_row_order()
+        parameters = trainable.trained(self._subject.model) if gradients else {}
+        return Measurement(losses, projections({name: p.grad for name, p in parameters.items()}))
+
+    def _read(self, rows: Sequence[Row], reading: Reading, weight: Tensor | None) -> Losses:
+        if reading == "chosen":
+            return self._path.losses(rows, weight)
+        self._path.release()
+        other = reading == "plain-otherwise"
+        reference = PlainPath(self._model, self._subject.found, self.machine)
+        reference.plan = replace(self._path.plan, tokens=1 if other else 512)
+        with attention_named(self._model, "eager") if other else nullcontext():
+            return reference.losses(rows, weight)
+
+    @contextmanager
+    def _without_dropout(self) -> Iterator[None]:
+        # A model without dropout stays in training mode, so that it is compiled only once.
+        if self._subject.found.random:
+            self._model.eval()
+        try:
+            yield
+        finally:
+            self._model.train()
+
+    def perturbed(self) -> AbstractContextManager[None]:
+        return trainable.adapter_perturbed(self._model)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        originals = {
+            p: p.detach().to("cpu", copy=True) for p in self._optimizer.parameters.values()
+        }
+        try:
+            yield
+        finally:
+            for parameter, original in originals.items():
+                parameter.data.copy_(original)
+            self._optimizer.reset()
+
+    def blame(self, rows: Sequence[Row]) -> tuple[str, list[int]]:
+        self._path.release()
+        self._plain.plan = memory.Plan(1, checkpointed=len(self._plain.layers))
+        weight = self._optimizer.loss_scale / sum(len(row.target_positions) for row in rows)
+        return suspects.first_bad_module(self._plain, rows, weight)
+
+    def weights(self) -> Arrays:
+        return samples(trainable.trained(self._subject.model))
+
+    def save_model(self, folder: Path, stop_token_ids: list[int]) -> None:
+        loading.save(self._subject.model, folder, stop_token_ids, self._subject.resized)
+
+    def reload(self, folder: Path, rows: Sequence[Row]) -> tuple[np.ndarray, Arrays]:
+        found, dtype = self._subject.found, self._subject.dtype
+        names, attention = list(self._optimizer.parameters), self._model.config._attn_implementation
+        self.close()
+        model = loading.load_saved(folder, self.machine.device, dtype, attention)
+        plain = PlainPath(loading.unwrapped(model), found, self.machine)
+        plain.plan = memory.Plan(tokens=512)
+        loaded = dict(model.named_parameters())
+        weights = samples({name: loaded[name] for name in names if name in loaded})
+        return plain.losses(rows, None).in_row_order(), weights
+
+    def close(self) -> None:
+        for name in ("_subject", "_optimizer", "_plain", "_path"):
+            vars(self).pop(name, None)
+        self._free()
+        self._cleanup.close()
+
+    def _free(self) -> None:
+        gc.collect()
+        if self.machine.device.type == "cuda":
+            torch.cuda.empty_cache()

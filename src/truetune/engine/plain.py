@@ -1,0 +1,98 @@
+"""The plain path: the unmodified transformers model on padded rows. The reference and fallback."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truetune.data.rows import Row
+from truetune.engine import memory
+from truetune.engine.layers import layer_forwards
+from truetune.engine.overrides import forwards
+from truetune.engine.paths import Losses, Path, Workload, filler_row
+from truetune.engine.tree import Indices
+from truetune.progress import Choice
+
+# Larger micro-batches are no faster, and only add padding.
+ENOUGH_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 16384}
+
+
+class PlainPath(Path):
+    def losses(self, rows: Sequence[Row], weight: Tensor | None) -> Losses:
+        parts = []
+        for indices in self._micro_batches(rows):
+            with self._checkpointing(), torch.set_grad_enabled(weight is not None):
+                losses, owners = self._forward([rows[index] for index in indices])
+                if weight is not None and losses.requires_grad:
+                    (losses.sum() * weight).backward()
+            parts.append((losses.detach(), np.array(indices)[owners]))
+        return Losses.join(parts, self.machine.device)
+
+    def prepare(self, workload: Workload, budget: int, state_bytes: int) -> None:
+        config = self.model.config.get_text_config()
+        scores = 0
+        if config._attn_implementation == "eager":  # it keeps every score, twice
+            scores = 8 * getattr(config, "num_attention_heads", 0) * workload.longest
+        costs = self._costs(state_bytes, token=16 * self._vocabulary, head=0, scores=scores)
+        padded = max(len(rows) * max(len(row.ids) for row in rows) for rows in workload.steps)
+        wanted = min(padded, ENOUGH_TOKENS[self.machine.device.type])
+        self.plan = memory.plan(costs, budget, workload.longest, wanted, 0)
+        if self.machine.device.type == "cuda":
+            rows = [filler_row(workload.longest - 1)] * (self.plan.tokens // workload.longest)
+            self.losses(rows, torch.zeros((), device=self.machine.device))
+
+    def choices(self) -> list[Choice]:
+        return []
+
+    def _checkpointing(self) -> AbstractContextManager[None]:
+        layers = self.layers[: self.plan.checkpointed]
+        return forwards(
+            layer_forwards(layers, compiling=False, checkpointed=len(layers), random=True)
+        )
+
+    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[list[int]]:
+        live = [index for index, row in enumerate(rows) if len(row.target_positions)]
+        live.sort(key=lambda index: -len(rows[index].ids))
+        while live:
+            count = (
+                1 if self.found.row_by_row else max(1, self.plan.tokens // len(rows[live[0]].ids))
+            )
+            yield live[:count]
+            del live[:count]
+
+    def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Indices]:
+        outputs, owners, columns, targets = self._call(rows)
+        logits = outputs.logits[owners, columns].float()
+        losses = F.cross_entropy(logits, targets, reduction="none")
+        if self.found.balances_router:
+            # Row by row, and weighted by the row's targets, so that no cut of a step changes it.
+            losses = (
+                losses + self.model.config.get_text_config().router_aux_loss_coef * outputs.aux_loss
+            )
+        return losses, owners
+
+    def _call(self, rows: Sequence[Row]) -> tuple[Any, Indices, Indices, Tensor]:
+        """The outputs, and for each target its row, its column of the logits and its token."""
+        ids, mask = np.zeros((2, len(rows), max(len(row.ids) for row in rows)), np.int64)
+        is_target = np.zeros(ids.shape, bool)
+        for index, row in enumerate(rows):
+            ids[index, : len(row.ids)], mask[index, : len(row.ids)] = row.ids, 1
+            ids[index, len(row.ids) :] = row.ids[-1]
+            is_target[index, row.target_positions] = True
+        owners, at = is_target.nonzero()
+        inputs, columns = {"input_ids": ids, "attention_mask": mask}, at - 1
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            inputs["logits_to_keep"], columns = np.unique(columns, return_inverse=True)
+        device = self.machine.device
+        with self.machine.autocast():
+            tensors = {name: torch.from_numpy(value).to(device) for name, value in inputs.items()}
+            outputs = self.model(**tensors, use_cache=False)
+        return outputs, owners, columns, torch.from_numpy(ids[owners, at]).to(device)
+
+    def _forward_only(self, tokens: int) -> object:
+        return self._call([filler_row(tokens - 1)])

@@ -1,0 +1,54 @@
+"""Matrix products by the quickest routine for the device."""
+
+import platform
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truetune.engine.overrides import Place, StandIn, place_of
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+
+
+def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch's default float32 product reaches half of oneDNN's speed on AMD processors."""
+    return _HAS_ONEDNN and device.type == "cpu" and dtype == torch.float32
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, outside autograd."""
+    # Given a slice of a larger matrix, oneDNN falls to a routine a thousand times slower.
+    dense = b.is_contiguous() or b.T.is_contiguous()
+    if dense and uses_onednn(a.device, a.dtype) and a.numel() and not torch.compiler.is_compiling():
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return a @ b
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return product(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        return product(dy, weight), None if x is None else product(dy.T, x.contiguous())
+
+
+class _OneDnnLinear(StandIn):
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.numel():
+            return F.linear(x, self.weight)
+        y = _Linear.apply(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias
+
+
+def onednn_stand_ins(model: nn.Module) -> dict[Place, nn.Module]:
+    return {
+        place_of(model, name): _OneDnnLinear(module)
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear and "lora_" not in name
+    }

@@ -1,0 +1,36 @@
+"""The paths that a job may take, best first. The proofs decide which it does take."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from truetune.engine import tiled_attention
+from truetune.engine.fast import Accelerators
+from truetune.engine.folding import Folding
+from truetune.engine.machine import Machine
+from truetune.engine.paths import Workload
+from truetune.engine.survey import Survey
+
+# Compiling and capturing take seconds, though fewer once the compiler's cache is warm.
+FEWEST_STEPS_TO_TUNE = 16
+FEWEST_WEIGHTS_TO_COMPILE = 50_000_000
+
+
+def quick_to_start(model: Any, found: Survey, machine: Machine) -> Iterator[Accelerators]:
+    """What costs no set-up time; then nothing but the tree."""
+    tiled = (
+        not found.attention_dropout
+        and len(found.head_dims) == 1
+        and tiled_attention.supports(machine.device, machine.dtype, max(found.head_dims))
+    )
+    folding = Folding(model, found.groups)
+    best = Accelerators(tiled=tiled, folding=folding if folding.stand_ins else None)
+    yield from dict.fromkeys([best, replace(best, tiled=False), Accelerators()])
+
+
+def tuned(using: Accelerators, model: Any, workload: Workload) -> Iterator[Accelerators]:
+    """What a run that is long enough adds to a proved path. Both need the Triton attention."""
+    if using.tiled and workload.step_count >= FEWEST_STEPS_TO_TUNE:
+        if model.num_parameters() >= FEWEST_WEIGHTS_TO_COMPILE:
+            yield replace(using, compiled=True, graphed=True)
+        yield replace(using, graphed=True)

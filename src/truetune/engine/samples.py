@@ -1,0 +1,39 @@
+"""Small stand-ins for large tensors, so that proofs never hold a second copy of a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SAMPLE = 512
+
+
+def samples(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """A spread of each tensor's values. An odd stride visits every column."""
+    flat = {name: tensor.detach().flatten() for name, tensor in tensors.items()}
+    return _fetched({name: values[:: len(values) // SAMPLE | 1] for name, values in flat.items()})
+
+
+def projections(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Each matrix times a fixed random vector, which keeps relative errors as they are."""
+    vectors: dict[int, Tensor] = {}
+    projected = {}
+    for name, tensor in tensors.items():
+        # The longer side is kept: a few sums would give a noisy estimate.
+        tall = tensor.mT if tensor.dim() > 1 and tensor.shape[-1] > tensor.shape[-2] else tensor
+        if (width := tall.shape[-1] if tall.dim() > 1 else 0) and width not in vectors:
+            generator = torch.Generator().manual_seed(width)
+            vectors[width] = torch.randn(width, generator=generator).to(tensor.device)
+        projected[name] = (tall @ vectors[width] if width else tall).flatten()
+    return _fetched(projected)
+
+
+def _fetched(vectors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """In one transfer."""
+    if not vectors:
+        return {}
+    joined = torch.cat(list(vectors.values())).cpu().double().numpy()
+    bounds = np.cumsum([len(vector) for vector in vectors.values()])[:-1]
+    return dict(zip(vectors, np.split(joined, bounds), strict=True))

@@ -1,0 +1,154 @@
+"""What a model does, learnt by running it on a few tokens rather than from its name."""
+
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from truetune.engine.head import LogitTransform
+from truetune.engine.overrides import attention_named
+
+
+@dataclass
+class Survey:
+    layers: list[str] = field(default_factory=list)
+    linears: list[str] = field(default_factory=list)
+    """Those that text passes through, less the output head."""
+    groups: list[list[str]] = field(default_factory=list)
+    """Linear layers that run once, grouped where siblings read the same input."""
+    head: str = ""
+    logits: LogitTransform = field(default_factory=LogitTransform)
+    windows: set[int] = field(default_factory=set)
+    """Of the attention layers; 0 is none."""
+    head_dims: set[int] = field(default_factory=set)
+    attention_capped: bool = False
+    attention_dropout: bool = False
+    random: bool = False
+    """Training mode draws random numbers."""
+    balances_router: bool = False
+    row_by_row: bool = False
+    """A row's loss would depend on the rows batched with it."""
+    obstacle: str = ""
+    """Why the fast path cannot be exact, where short proof rows might not show it."""
+
+
+def survey(model: Any, longest: int) -> Survey:
+    """`longest` is the most tokens in a row of the job."""
+    found = Survey()
+    ids = torch.arange(3, 9, device=model.device)[None]
+    model.train()
+    with torch.no_grad():
+        _trace_modules(model, ids, found)
+        _trace_attention(model, ids, longest, found)
+    config = model.config.get_text_config()
+    if getattr(config, "output_router_logits", False):
+        found.balances_router = found.row_by_row = True
+        found.obstacle = "its config turns on a router's balancing loss, which counts every token"
+    if longest > _rotary_limit(config):
+        found.row_by_row = True
+        found.obstacle = "its rotary frequencies change with the length of rows this long"
+    return found
+
+
+def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
+    head = model.get_output_embeddings()
+    calls: list[tuple[str, Any]] = []
+    ramp = torch.tensor([1e-3, 1e30, -9.0, -1.0, 0.5, 3.0, 20.0], device=ids.device)
+
+    def watch(name: str, module: nn.Module) -> Any:
+        return module.register_forward_pre_hook(lambda _, args: calls.append((name, args[:1])))
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if module is head:
+                found.head = name
+                hooks.enter_context(head.register_forward_hook(lambda *_: ramp.clone()[None, None]))
+            elif isinstance(module, nn.Linear | Conv1D | GradientCheckpointingLayer):
+                hooks.enter_context(watch(name, module))
+        before = _random_state(ids.device)
+        logits = model(input_ids=ids, use_cache=False).logits.flatten()
+        found.random = not torch.equal(before, _random_state(ids.device))
+
+    if transform := LogitTransform.fit(ramp, logits):
+        found.logits = transform
+    else:
+        found.obstacle = "it changes its logits after the output layer in an unknown way"
+    counts = Counter(name for name, _ in calls)
+    for name in counts:
+        is_layer = isinstance(model.get_submodule(name), GradientCheckpointingLayer)
+        (found.layers if is_layer else found.linears).append(name)
+    readers = defaultdict(list)
+    for name, args in calls:
+        if name in found.linears and counts[name] == 1 and args:
+            readers[name.rpartition(".")[0], id(args[0])].append(name)
+    found.groups = list(readers.values())
+
+
+def _random_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands in for a mask, to show which window each layer's would have had."""
+
+    window: int
+
+
+def _note_attention(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: _Mask,
+    *,
+    noted: list[Any],
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    noted.append((mask.window, {q.shape[-1], v.shape[-1]}, kwargs))
+    return q.new_zeros(len(q), q.shape[2], q.shape[1], v.shape[-1]), None
+
+
+AttentionInterface.register("truetune_survey", _note_attention)
+AttentionMaskInterface.register("truetune_survey", lambda local_size=0, **_: _Mask(local_size or 0))
+
+
+def _trace_attention(model: Any, ids: Tensor, longest: int, found: Survey) -> None:
+    noted: list[Any] = []
+    try:
+        with attention_named(model, "truetune_survey"):
+            model(input_ids=ids, use_cache=False, noted=noted)
+    except Exception:  # a model with attention or masks of its own fails here in any way
+        noted.clear()
+    if not noted:
+        found.obstacle = "it does not use transformers' attention interface"
+    elif len(noted) < len(found.layers):
+        found.obstacle = "some of its layers mix tokens without attention, so rows would leak"
+    for masked_window, head_dims, kwargs in noted:
+        window = kwargs.get("sliding_window") or 0
+        found.windows.add(window)
+        found.head_dims |= head_dims
+        found.attention_capped |= bool(kwargs.get("softcap"))
+        found.attention_dropout |= bool(kwargs.get("dropout"))
+        if min(window or longest, longest) != min(masked_window or longest, longest):
+            found.obstacle = "its attention window is known only to its own mask"
+
+
+def _rotary_limit(config: Any) -> float:
+    """Past this length, dynamic and long rotary scaling follow the longest row of a batch."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [float("inf")]
+    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if each.get("rope_type") == "longrope":
+            limits.append(each["original_max_position_embeddings"])
+        elif each.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return min(limits)

@@ -1,0 +1,93 @@
+"""A micro-batch as a prefix tree: each distinct prefix once, in depth-first order."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetune.data.sharing import Branch, computed_tokens
+from truetune.engine.head import NO_TARGET
+
+Indices = NDArray[np.int64]
+
+
+class Size(NamedTuple):
+    nodes: int
+    targets: int
+
+    @classmethod
+    def of(cls, branches: Sequence[Branch]) -> Self:
+        targets = sum(len(branch.row.target_positions) for branch in branches)
+        return cls(computed_tokens(branches), targets)
+
+    def holds(self, other: Self) -> bool:
+        return other.nodes <= self.nodes and other.targets <= self.targets
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    tokens: Indices
+    positions: Indices
+    ends: Indices
+    """Node j's descendants are the nodes after it and before ends[j]."""
+    sources: Indices
+    """For each target, the node that predicts it."""
+    targets: Indices
+    owners: Indices
+    """For each target, the index of its row in the step."""
+
+    @classmethod
+    def grow(cls, branches: Sequence[Branch]) -> Self:
+        """From neighbouring branches of a walk."""
+        count = computed_tokens(branches)
+        tokens, positions, ends = np.empty((3, count), np.int64)
+        sources, targets, owners = [], [], []
+        path, grown = np.empty(0, np.int64), 0
+        for branch in branches:
+            shared = min(branch.shared, len(path))
+            ends[path[shared:]] = grown
+            new = np.arange(grown, grown + len(branch.read) - shared)
+            tokens[new], positions[new] = branch.read[shared:], new - grown + shared
+            path, grown = np.concatenate([path[:shared], new]), grown + len(new)
+            at = branch.row.target_positions
+            sources.append(path[at - 1])
+            targets.append(branch.row.ids[at].astype(np.int64))
+            owners.append(np.full(len(at), branch.index))
+        ends[path] = count
+        return cls(tokens, positions, ends, *map(np.concatenate, (sources, targets, owners)))
+
+    @property
+    def size(self) -> Size:
+        return Size(len(self.tokens), len(self.targets))
+
+    def padded(self, size: Size) -> "Tree":
+        """Filler nodes are lone copies of the root, so they are finite whenever it is.
+
+        They come first: a model that took a node's index for its position then fails the proof.
+        """
+        nodes, targets = size.nodes - len(self.tokens), size.targets - len(self.targets)
+        return Tree(
+            np.pad(self.tokens, (nodes, 0), constant_values=self.tokens[0]),
+            np.pad(self.positions, (nodes, 0)),
+            np.concatenate([np.arange(nodes) + 1, self.ends + nodes]),
+            np.concatenate([self.sources + nodes, np.arange(targets) % size.nodes]),
+            np.pad(self.targets, (0, targets), constant_values=NO_TARGET),
+            self.owners,
+        )
+
+
+def cut(branches: Sequence[Branch], limit: Size, enough: int) -> Iterator[Sequence[Branch]]:
+    """Micro-batches within `limit`. One with `enough` nodes also ends where little is shared."""
+    start = nodes = targets = 0
+    for at, branch in enumerate(branches):
+        own_targets = len(branch.row.target_positions)
+        grown = Size(nodes + len(branch.read) - branch.shared, targets + own_targets)
+        ripe = grown.nodes > enough and branch.shared * 50 < nodes
+        if at > start and (ripe or not limit.holds(grown)):
+            yield branches[start:at]
+            start = at
+        nodes, targets = (len(branch.read), own_targets) if at == start else grown
+    if branches:
+        yield branches[start:]

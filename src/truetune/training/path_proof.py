@@ -1,0 +1,172 @@
+"""The second stage of proof: a path is taken only if it is exact on the user's rows."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from truetune.data.rows import Row
+from truetune.doctor import agreement, weights
+from truetune.doctor.agreement import Gap
+from truetune.engine.layout import Layout, Measurement, Route, Unfit
+from truetune.engine.paths import Workload
+from truetune.findings import Finding, Stopped
+from truetune.options import Options
+from truetune.progress import Choice
+from truetune.training.journal import Journal
+
+SHORTEST = 12
+
+
+class NotFinite(Exception):
+    """The reference itself is not finite, so there is nothing to compare with."""
+
+
+def proof_rows(rows: Sequence[Row], length: int, special_ids: list[int]) -> list[Row]:
+    """Two of the rows, shortened in the middle, and a third that forks from the first.
+
+    The fork holds the special tokens, whose embeddings may be among what is trained.
+    """
+    live = [row for row in rows if len(row.target_positions)]
+    pieces = []
+    for row in (live[0], live[-1]):
+        ids = row.ids[: row.target_positions[-1] + 1]
+        if len(ids) > length:
+            ids = np.concatenate([ids[: length // 4], ids[length // 4 - length :]])
+        pieces.append((np.resize(ids, max(len(ids), SHORTEST)), row.number))
+        length -= length // 4  # so that the plain path has to pad
+    (first, number), (second, _) = pieces
+    fork = [first[: len(first) // 2], np.array(special_ids, np.int32), second[len(second) // 2 :]]
+    pieces.append((np.concatenate(fork), number))
+    return [Row(ids, np.arange(len(ids)) >= len(ids) // 3, number) for ids, number in pieces]
+
+
+@dataclass(frozen=True)
+class _Reference:
+    layout: Layout
+    rows: list[Row]
+    true: Measurement
+    allowed: Gap
+
+    def gap(self, other: Measurement) -> Gap:
+        return Gap.between(other.losses, other.gradients, self.true.losses, self.true.gradients)
+
+    def objection(self, route: Route) -> tuple[Finding | None, Gap]:
+        """Takes the route, and says what is wrong with it."""
+        try:
+            route.take()
+        except Unfit as error:
+            return _objection("fast-path-unfit", f"it cannot run this model ({error})"), Gap(np.inf)
+        measured = self.layout.measure(self.rows, "chosen", gradients=True)
+        gap, allowed = self.gap(measured), self.allowed
+        if (leak := self._leak(measured)) > allowed.loss:
+            why = f"tokens that a target should not see move its loss by {leak:.2g}"
+            return _objection("attention-leak", why, moved=leak, allowed=allowed.loss), gap
+        if gap.loss > allowed.loss:
+            why = f"a target's loss differs from the unmodified model's by {gap.loss:.2g}"
+            return _objection("loss-mismatch", why, gap=gap.loss, allowed=allowed.loss), gap
+        if gap.gradient > allowed.gradient or gap.tensor > allowed.tensor:
+            why = f"the gradient of {gap.worst} is off by {gap.tensor:.0%}"
+            return _objection(
+                "gradient-mismatch", why, gap=gap.gradient, allowed=allowed.gradient
+            ), gap
+        return None, gap
+
+    def _leak(self, measured: Measurement) -> float:
+        """Changes the end of the row that a tree would hold first. Only its own end may move."""
+        index = min(range(len(self.rows)), key=lambda i: self.rows[i].ids.tolist())
+        row = self.rows[index]
+        start = len(row.ids) * 3 // 4
+        ids = np.concatenate([row.ids[:start], np.abs(row.ids[start:] - 1)])
+        rows = [replace(row, ids=ids) if i == index else each for i, each in enumerate(self.rows)]
+        unseen = np.concatenate(
+            [(i != index) | (r.target_positions < start) for i, r in enumerate(rows)]
+        )
+        changed = self.layout.measure(rows, "chosen", gradients=False).losses
+        return agreement.loss_gap(changed[unseen], measured.losses[unseen])
+
+
+def _objection(code: str, why: str, **evidence: float) -> Finding:
+    return Finding(
+        code=code, severity="error", message=why, evidence=evidence, fix="", confirmed=True
+    )
+
+
+def choose_path(
+    layout: Layout, rows: list[Row], workload: Workload, options: Options, journal: Journal
+) -> None:
+    with layout.perturbed():
+        reference = _reference(layout, rows)
+        fix = "Leave them out of --target-modules, or use --method lora on the layers that matter."
+        journal.require(weights.check_gradients(reference.true.gradients, fix))
+        journal.proved(
+            f"each of the {len(reference.true.gradients):,} trained tensors gets a gradient"
+        )
+        if options.engine == "plain":
+            choice = Choice("engine", "plain", "as asked")
+        else:
+            choice = _try_fast(reference, workload, options, journal)
+        if choice.value == "plain":
+            _prove_plain(reference, workload)
+    journal.proved("changing a row moves no other row's loss, and none of its own earlier targets'")
+    journal.proved("the largest step fits in memory")
+    journal.chose([choice, *layout.choices()])
+
+
+def _reference(layout: Layout, rows: list[Row]) -> _Reference:
+    true = layout.measure(rows, "plain", gradients=True)
+    if not all(np.isfinite(values).all() for values in (true.losses, *true.gradients.values())):
+        raise NotFinite("gradient" if np.isfinite(true.losses).all() else "loss")
+    reference = _Reference(layout, rows, true, agreement.tolerance(layout.precision, None))
+    if layout.precision == "fp32":
+        return reference
+    noise = reference.gap(layout.measure(rows, "plain-otherwise", gradients=True))
+    return replace(reference, allowed=agreement.tolerance(layout.precision, noise))
+
+
+def _try_fast(
+    reference: _Reference, workload: Workload, options: Options, journal: Journal
+) -> Choice:
+    layout, passed_over = reference.layout, []
+
+    def first_sound(routes: Iterable[Route]) -> tuple[Route, Gap] | None:
+        for route in routes:
+            objection, gap = reference.objection(route)
+            if objection is None:
+                return route, gap
+            passed_over.append((route, objection))
+        return None
+
+    proved = None if layout.obstacle else first_sound(layout.fast_routes(workload))
+    if proved is None:
+        last = passed_over[-1][1] if passed_over else _objection("fast-path-unfit", layout.obstacle)
+        message = f"The fast path is not exact for this model: {last.message}."
+        if options.engine == "fast":
+            raise Stopped(replace(last, message=message, fix="Pass --engine auto or plain."))
+        fix = "Nothing is wrong with the run: it takes the plain path, which is slower."
+        journal.record([replace(last, severity="note", message=message, fix=fix)])
+        return Choice("engine", "plain", last.message)
+
+    if tuned := list(layout.tuned_routes(workload)):
+        journal.observer.stage("Compiling and capturing the step")
+        if (better := first_sound(tuned)) is None:
+            proved[0].take()
+        proved = better or proved
+    fix = "Nothing is wrong with the run: it is only slower."
+    journal.record(
+        replace(why, severity="note", message=f"Not using {route.name}: {why.message}.", fix=fix)
+        for route, why in passed_over
+    )
+    gap = proved[1]
+    journal.proved(
+        f"the fast path matches the unmodified model: each target's loss within {gap.loss:.1g}, "
+        f"the gradient within {gap.gradient:.1g}"
+    )
+    return Choice("engine", "fast", "it gives the plain path's loss and gradient on these rows")
+
+
+def _prove_plain(reference: _Reference, workload: Workload) -> None:
+    if objection := reference.objection(reference.layout.plain_route(workload))[0]:
+        message = f"This model cannot be trained to predict the next token: {objection.message}."
+        fix = "Use a causal (decoder) model, or try --precision fp32."
+        raise Stopped(replace(objection, message=message, fix=fix))
