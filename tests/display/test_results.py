@@ -9,6 +9,7 @@ import tiny
 from truetune import Finding, Report, Run
 from truetune.display import results
 from truetune.display.screen import Screen
+from truetune.progress import Choice
 
 
 def test_the_result_of_training(tmp_path, capsys):
@@ -36,26 +37,32 @@ def test_the_result_of_a_check(capsys, severity, expected):
     assert capsys.readouterr().out == expected
 
 
-@pytest.mark.parametrize("template", [tiny.CHATML, None], ids=["chat", "text"])
+@pytest.mark.parametrize("task", ["chat", "text"])
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_the_command_to_try_answers_with_the_saved_model(tmp_path, capsys, llama, method, template):
-    run = Run(folder=tmp_path / 'it\'s "a" $run `é`\x1b')
-    model, tokenizer = tiny.model(), tiny.tokenizer(template)
+def test_the_command_to_try_answers_with_the_saved_model_and_stops(
+    tmp_path, capsys, llama, method, task
+):
+    run = Run(folder=tmp_path / 'it\'s "a" $run `é`\x1b', choices=[Choice("task", task, "")])
+    model, tokenizer = tiny.model(), tiny.tokenizer()
     model.name_or_path = llama
     if method == "lora":
         model = get_peft_model(model, LoraConfig(init_lora_weights=False, lora_alpha=64))
-    model.save_pretrained(run.model_dir)
-    tokenizer.save_pretrained(run.model_dir)
+    prompt = tokenizer.encode("Hello")
+    if task == "chat":
+        chat = [{"role": "user", "content": "Hello"}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    answer = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=8)[0].tolist()[
+        len(prompt) :
+    ]
+    stop = answer[-1]  # not one of the base model's
+    model.generation_config.eos_token_id = [stop]
+    for part in (model, model.generation_config, tokenizer):
+        part.save_pretrained(run.model_dir)
 
     results.trained(Screen(), run)
     python, dash_c, program = shlex.split(capsys.readouterr().out.splitlines()[-1])
     exec(program, {})
 
-    prompt = "Hello"
-    if template:
-        chat = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    ids = torch.tensor([tokenizer.encode(prompt)])
-    ids = model.generate(input_ids=ids, max_new_tokens=256)[0, ids.shape[1] if template else 0 :]
+    expected = tokenizer.decode(answer[: answer.index(stop) + 1], skip_special_tokens=True)
     assert (python, dash_c) == (sys.executable, "-c")
-    assert capsys.readouterr().out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
+    assert capsys.readouterr().out.removeprefix("Hello") == expected + "\n"

@@ -97,6 +97,16 @@ def test_users_text_stays_text(capsys, event, given, times):
     assert capsys.readouterr().err.count(ODD_AS_TEXT) == times
 
 
+def test_choices_told_one_after_another_share_a_heading(capsys):
+    terminal, choices = Terminal(), [Choice("seed", 0, "")]
+    terminal.chose(choices)
+    terminal.chose(choices)
+    terminal.stage("Loading")
+    terminal.chose(choices)
+    words = [line.split()[0] for line in capsys.readouterr().err.splitlines()]
+    assert words == ["Choices", "seed", "seed", "Loading", "Choices", "seed"]
+
+
 def test_each_finding_of_a_stopped_job_is_shown_once(capsys):
     with pytest.raises(Stopped), Terminal() as terminal:
         terminal.found(SPIKE)

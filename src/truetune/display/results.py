@@ -31,9 +31,14 @@ def command_to_try(run: Run) -> str:
     """A shell command that gets an answer from the saved model, with the stock libraries."""
     folder = json.dumps(str(run.model_dir), ensure_ascii=False)
     prompt, answer = '"Hello"', '[0]["generated_text"]'
-    if (run.model_dir / "chat_template.jinja").exists():
+    is_chat = any(made.name == "task" and made.value == "chat" for made in run.choices)
+    if is_chat and (run.model_dir / "chat_template.jinja").exists():
         prompt, answer = f'[{{"role": "user", "content": {prompt}}}]', answer + '[-1]["content"]'
-    ask = f'pipeline("text-generation", {folder})({prompt}, do_sample=False){answer}'
+    settings = "do_sample=False"
+    generation = run.model_dir / "generation_config.json"
+    if generation.exists() and (stops := json.loads(generation.read_bytes()).get("eos_token_id")):
+        settings += f", eos_token_id={stops}"  # with an adapter, it would use the base model's
+    ask = f'pipeline("text-generation", {folder})({prompt}, {settings}){answer}'
     return shlex.join([sys.executable, "-c", f"from transformers import pipeline; print({ask})"])
 
 

@@ -23,6 +23,7 @@ class Terminal(Observer):
         self._screen = Screen(stderr=True)
         self._gauge: Bar | Lines | None = None
         self._shown: list[Finding] = []
+        self._open_table = ""
 
     def __enter__(self) -> Self:
         return self
@@ -34,13 +35,13 @@ class Terminal(Observer):
                 self.found(finding)
 
     def stage(self, doing: str) -> None:
-        self._screen.say(text(doing, "dim"))
+        self._say(text(doing, "dim"))
 
     def described(self, data: dict[str, Any]) -> None:
         self._table("Data", [(name, text(said)) for name, said in wording.figures(data).items()])
 
     def sampled(self, row: ShownRow) -> None:
-        self._screen.say(*highlighted(self._screen, row, brief=True))
+        self._say(*highlighted(self._screen, row, brief=True))
 
     def chose(self, choices: list[Choice]) -> None:
         lines = [
@@ -50,7 +51,7 @@ class Terminal(Observer):
         self._table("Choices", lines)
 
     def proved(self, claim: str) -> None:
-        self._screen.say(self._screen.hang(Text("proved: ", "green"), text(claim)))
+        self._say(self._screen.hang(Text("proved: ", "green"), text(claim)))
 
     def found(self, finding: Finding) -> None:
         if finding in self._shown:
@@ -62,7 +63,7 @@ class Terminal(Observer):
             "confirmed": "by an experiment" if finding.confirmed else "",
             "help": finding.fix,
         }
-        self._screen.say(
+        self._say(
             self._screen.hang(Text(), Text.assemble(label, text(finding.message, "bold"))),
             *(
                 self._screen.hang(Text(f"  {name}: ", "cyan"), text(detail))
@@ -73,7 +74,7 @@ class Terminal(Observer):
 
     def failed(self, problem: str) -> None:
         """A wrong call or unreadable input."""
-        self._screen.say(Text.assemble(("error: ", STYLES["error"]), text(problem)))
+        self._say(Text.assemble(("error: ", STYLES["error"]), text(problem)))
 
     def started(self, steps: int, done: int) -> None:
         self._gauge = gauge_for(self._screen, Meter(steps, done))
@@ -85,14 +86,12 @@ class Terminal(Observer):
                 self._close_gauge()
 
     def evaluated(self, step: int, loss: float) -> None:
-        self._screen.say(text(f"evaluation loss {wording.evaluation({step: loss})}"))
+        self._say(text(f"evaluation loss {wording.evaluation({step: loss})}"))
 
     def ended(self, run: Run) -> None:
         self._close_gauge()
         if not run.ok:
-            self._screen.say(
-                text(f"The run stopped. Its report is {run.folder / report.FILE_NAME}")
-            )
+            self._say(text(f"The run stopped. Its report is {run.folder / report.FILE_NAME}"))
 
     def _close_gauge(self) -> None:
         gauge, self._gauge = self._gauge, None
@@ -100,6 +99,13 @@ class Terminal(Observer):
             gauge.close()
 
     def _table(self, title: str, lines: list[tuple[str, Text]]) -> None:
+        """Straight after a table of the same title, it carries that one on."""
         if lines:
+            heading = [] if title == self._open_table else [Text(title, "bold")]
             hung = [self._screen.hang(text(f"  {n:<{LABEL_WIDTH}} "), body) for n, body in lines]
-            self._screen.say(Text(title, "bold"), *hung)
+            self._say(*heading, *hung)
+            self._open_table = title
+
+    def _say(self, *lines: Text) -> None:
+        self._open_table = ""
+        self._screen.say(*lines)
