@@ -53,6 +53,7 @@ def test_a_whole_run_is_on_one_self_contained_page(tmp_path, step):
         "Sequences by length",
     ]
     for words in (
+        "none saved: the run did not finish",
         "3.0000 before training, 1.0000 after 4 steps",
         "skipped or not finite1 step: 3",
         "1. note[spike]: Up.",

@@ -37,6 +37,7 @@ def test_the_result_of_a_check(capsys, severity, expected):
     assert capsys.readouterr().out == expected
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize("task", ["chat", "text"])
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_command_to_try_answers_with_the_saved_model_and_stops(
@@ -45,8 +46,16 @@ def test_the_command_to_try_answers_with_the_saved_model_and_stops(
     run = Run(folder=tmp_path / 'it\'s "a" $run `é`\x1b', choices=[Choice("task", task, "")])
     model, tokenizer = tiny.model(), tiny.tokenizer()
     model.name_or_path = llama
+    tokenizer.add_tokens([f"<|new{n}|>" for n in range(tiny.VOCAB + 1 - len(tokenizer))])
+    model.resize_token_embeddings(len(tokenizer))
     if method == "lora":
-        model = get_peft_model(model, LoraConfig(init_lora_weights=False, lora_alpha=64))
+        lora = LoraConfig(
+            init_lora_weights=False,
+            lora_alpha=64,
+            trainable_token_indices=[tiny.VOCAB],
+            task_type="CAUSAL_LM",
+        )
+        model = get_peft_model(model, lora)
     prompt = tokenizer.encode("Hello")
     if task == "chat":
         chat = [{"role": "user", "content": "Hello"}]

@@ -158,6 +158,16 @@ def test_a_log_gets_a_line_now_and_then_and_the_last(capsys, monkeypatch, step, 
     assert [line.split("  ")[0] for line in lines] == [f"step {number}/30" for number in drawn]
 
 
+def test_an_error_comes_after_the_last_progress_line(capsys, step):
+    with Terminal() as terminal:
+        terminal.started(10, 0)
+        terminal.stepped(step(1))
+        terminal.stepped(step(2))
+        terminal.found(TRUNCATED)
+    err = capsys.readouterr().err
+    assert err.index("step 2/10") < err.index("error[")
+
+
 def test_a_librarys_log_goes_above_the_bar_and_ctrl_c_tidies_up(capsys, as_terminal, step):
     stderr, handler = sys.stderr, logging.StreamHandler()
     logger = logging.getLogger("some_library")

@@ -33,6 +33,9 @@ def write_report(run: Run) -> None:
 
 def _summary(run: Run) -> dict[str, str]:
     lines = {}
+    if run.choices:  # someone else's run has none, and saves where it likes
+        saved = run.model_dir.exists()
+        lines["model"] = str(run.model_dir) if saved else "none saved: the run did not finish"
     if run.eval_losses:
         lines["evaluation loss"] = wording.evaluation(run.eval_losses)
     if run.metrics:

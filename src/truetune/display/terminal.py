@@ -57,6 +57,8 @@ class Terminal(Observer):
         if finding in self._shown:
             return
         self._shown.append(finding)
+        if finding.severity == "error":
+            self._close_gauge()
         label = text(f"{finding.severity}[{finding.code}]: ", STYLES[finding.severity])
         details = {
             "evidence": wording.evidence(finding),
