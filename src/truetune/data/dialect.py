@@ -53,6 +53,8 @@ class Dialect:
             entry: dict[str, Any] = {"role": message.role, "content": message.content}
             if message.reasoning and self.reasoning == INLINE:
                 entry["content"] = f"{THINK}\n{message.reasoning}\n{END_THINK}\n\n{message.content}"
+            if message.name:
+                entry["name"] = message.name
             if self.parts:
                 entry["content"] = [{"type": "text", "text": entry["content"]}]
             if message.reasoning and self.reasoning == "field":
@@ -72,7 +74,7 @@ class Dialect:
                 named = (i for i, name in waiting.items() if name == message.name)
                 call_id = message.call_id or next(named, "") or next(iter(waiting), "")
                 entry["tool_call_id"] = call_id = self._id(call_id, str(index))
-                if name := waiting.pop(call_id, "") or message.name:
+                if name := waiting.pop(call_id, ""):
                     entry["name"] = name
             spelled.append(entry)
         return spelled

@@ -53,12 +53,12 @@ class Drafter:
         if tokenizer.eos_token and text.rstrip().endswith(tokenizer.eos_token):
             text = text if document.continues else text.rstrip().removesuffix(tokenizer.eos_token)
         if self.marked_up:
-            return Text(text, document.continues)
+            return replace(document, text=text)
         if _CHAT_START.match(text) and self.options.task is None:
             self.tally.add("foreign", number)
         if (safe := self.vocabulary.as_text(text)) != text:
             self.tally.add("special", number)
-        return Text(safe, document.continues)
+        return replace(document, text=safe)
 
     def _templated(self, form: ChatFormat, number: int, text: str) -> list[Turn]:
         start = self.vocabulary.tokenizer.bos_token

@@ -63,10 +63,11 @@ class Encoder:
 
     def _tokenise(self, batch: Batch) -> tuple[Ids, Ids]:
         """Texts that open a sequence, and texts that continue one, each in the batch's order."""
-        opening, continuing = [], []
+        opening: list[str] = []
+        continuing: list[str] = []
         for _, draft in batch:
             if isinstance(draft, Text):
-                opening.append(draft.text)
+                (continuing if draft.resumes else opening).append(draft.text)
             elif isinstance(draft, list):
                 for turn in draft:
                     opening.append(turn.prompt)
@@ -78,7 +79,8 @@ class Encoder:
         units = Units()
         for number, draft in batch:
             if isinstance(draft, Text):
-                for window in self._windows(next(opening), draft.continues):
+                ids = next(continuing if draft.resumes else opening)
+                for window in self._windows(ids, draft.continues):
                     units.add(number, [(window, [1, len(window)])])
                 continue
             if isinstance(draft, Tokens):

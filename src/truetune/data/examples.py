@@ -75,6 +75,8 @@ class Text:
     text: str
     continues: bool = False
     """The next example holds more of the same document."""
+    resumes: bool = False
+    """So does the example before."""
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from zipfile import BadZipFile
 
 from truetune.data import json_files, tables
 from truetune.data.examples import Text
+from truetune.data.messages import is_conversation, without_gaps
 from truetune.data.records import Record, limited
 from truetune.findings import UsageError
 
@@ -99,25 +100,26 @@ def _columnar(path: Path) -> Iterator[dict[str, Any]]:
             described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
             features = described.get("info", {}).get("features", {}).items()
             classes = {column: kind["names"] for column, kind in features if "names" in kind}
-            yield from with_class_names(batch.to_pylist(), classes)
+            yield from from_arrow(batch.to_pylist(), classes)
 
 
-def with_class_names(rows: Iterable[Any], classes: dict[str, list[str]]) -> Iterator[Any]:
-    """`datasets` stores a class as its place in a list of names, and -1 for none."""
+def from_arrow(rows: Iterable[Any], classes: dict[str, list[str]]) -> Iterator[Any]:
+    """Undoes how rows are stored: a class as its place in a list of names, or -1 for none, and
+    each tool call with the arguments of all the others, as None."""
     for row in rows:
         for column, names in classes.items():
             row[column] = names[row[column]] if row[column] in range(len(names)) else None
-        yield row
+        yield {k: without_gaps(cell) if is_conversation(cell) else cell for k, cell in row.items()}
 
 
 def _text(file: TextIO) -> Iterator[Record]:
     """The file is one document. It comes in pieces that end with a line, to bound the memory."""
     pieces = iter(lambda: file.read(TEXT_PIECE) + file.readline(TEXT_PIECE), "")
-    line, piece = 1, next(pieces, "")
+    line, piece, resumes = 1, next(pieces, ""), False
     if "\0" in piece:
         raise ValueError("it holds NUL bytes. Save it with the encoding UTF-8.")
     for following in pieces:
-        yield Record(line, Text(piece, continues=True))
-        line, piece = line + piece.count("\n"), following
-    if piece.strip() or line > 1:
-        yield Record(line, Text(piece))
+        yield Record(line, Text(piece, continues=True, resumes=resumes))
+        line, piece, resumes = line + piece.count("\n"), following, True
+    if piece.strip() or resumes:
+        yield Record(line, Text(piece, resumes=resumes))

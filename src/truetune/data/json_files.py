@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, TextIO
 
 from truetune.data.examples import BadRow
-from truetune.data.names import MESSAGES, normal
+from truetune.data.names import ANSWER, IDS, MESSAGES, PROMPT, SYSTEM, TOOLS, normal
 from truetune.data.records import (
     DECODER,
     MAX_ROW_SIZE,
@@ -23,6 +23,7 @@ from truetune.findings import UsageError
 MAX_DOCUMENT_SIZE = 2**30
 """A JSON document is read whole. JSONL has no such limit."""
 _SPACE = re.compile(r"\s*")
+_WITHIN_A_ROW = {*TOOLS, *SYSTEM, *PROMPT[:2], *ANSWER[:2], "history"}
 
 
 def is_json_lines(file: TextIO) -> bool:
@@ -33,7 +34,9 @@ def is_json_lines(file: TextIO) -> bool:
     if not isinstance(_line(lines[0]), BadRow):
         return True
     # The first line is either a broken row or the start of a longer value.
-    return lines[0].lstrip()[0] != "[" and any(
+    first = lines[0].strip()
+    opens = first.startswith("[") or first.endswith(("[", "{"))
+    return not opens and any(
         line[0] == "{" and not isinstance(_line(line), BadRow) for line in lines
     )
 
@@ -82,10 +85,16 @@ def json_document(file: TextIO, name: str, key: str | None) -> Iterator[Record]:
 def _object(reader: "_Reader", name: str, key: str | None) -> Iterator[Record]:
     """The rows under one of its keys or, if it holds none, the object as a row."""
     start, line = reader.at, reader.line()
+    first = bool(_SPACE.fullmatch(reader.text, 0, start))
     value = reader.value()
     fields = value if isinstance(value, dict) else {}
-    tables = [k for k, v in fields.items() if isinstance(v, list) and v and _is_row(v[0])]
-    if not tables or not reader.at_end() or any(_is_chat(k, fields[k]) for k in tables):
+    alone = first and reader.at_end()
+    if alone and (columns := _columns(fields)):
+        rows = zip(*columns, strict=True)
+        yield from (limited(line, dict(zip(fields, row, strict=True))) for row in rows)
+        return
+    tables = [k for k, v in fields.items() if _is_table(v) and normal(k) not in _WITHIN_A_ROW]
+    if not alone or not tables or any(_is_chat(k, fields[k]) for k in tables):
         yield limited(line, value)
         return
     wanted = choose_part(name, "key", tables, key)
@@ -99,8 +108,21 @@ def _object(reader: "_Reader", name: str, key: str | None) -> Iterator[Record]:
             reader.value()
 
 
-def _is_row(value: Any) -> bool:
-    return isinstance(value, dict | list)
+def _columns(fields: dict[str, Any]) -> list[list[Any]]:
+    """An object of columns, as pandas and datasets write: lists, or objects keyed by row number."""
+    columns = [
+        list(cells.values()) if isinstance(cells, dict) else cells
+        for cells in fields.values()
+        if (isinstance(cells, dict) and all(map(str.isdecimal, cells)))
+        or (isinstance(cells, list) and cells and not _is_table(cells))
+    ]
+    is_row = any(normal(key) in IDS for key in fields)
+    whole = len(columns) == len(fields) and len(set(map(len, columns))) == 1
+    return columns if whole and not is_row else []
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict | list)
 
 
 def _is_chat(key: str, items: list[Any]) -> bool:

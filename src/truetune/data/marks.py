@@ -27,6 +27,8 @@ from truetune.findings import UsageError
 class Marks:
     start: str
     """The start token, if a chat begins with it."""
+    openers: tuple[str, ...]
+    """The tokens with which a user's message and an answer begin."""
     header: str
     """What stands in front of every answer."""
     cue: str
@@ -89,6 +91,7 @@ def learn_marks(template: Template, dialect: Dialect, vocabulary: Vocabulary) ->
     earlier = probe.markers(midway)
     return Marks(
         start=start if trial(template, dialect, QUESTION, prompt=True).startswith(start) else "",
+        openers=(*[m for m in earlier if m not in closing][:1], *probe.markers(header)[:1]),
         header=header,
         cue=invitation.removeprefix(opening),
         result_end="" if header in resumed else "".join(probe.markers(resumed)[-1:]),

@@ -65,7 +65,8 @@ def structure(value: Any, what: str) -> Any:
         return parse_json(value) if value.strip() else None
     except BadRow as problem:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            if isinstance(written := ast.literal_eval(value), list | dict):  # as pandas writes it
+            # As pandas writes a list into a CSV file. Python's parser takes much memory.
+            if len(value) < 2**20 and isinstance(written := ast.literal_eval(value), list | dict):
                 check_limits(written)
                 return written
         raise BadRow(f"has {what} whose text {problem}") from None
@@ -241,13 +242,15 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
         for key in function.keys() & {"input_schema", "inputSchema"}:
             schema = function.pop(key)
             function["parameters"] = _fields(schema).get("json", schema)
-        tools.append({"type": "function", "function": _without_gaps(function)})
+        tools.append({"type": "function", "function": without_gaps(function)})
     text_of(tools)
     return tools or None
 
 
-def _without_gaps(value: Any) -> Any:
+def without_gaps(value: Any) -> Any:
     """Takes out the None that Arrow fills in. In a schema, only a default can mean it."""
+    if isinstance(value, list):
+        return [without_gaps(item) for item in value]
     if not isinstance(value, dict):
         return value
-    return {k: _without_gaps(v) for k, v in value.items() if v is not None or k == "default"}
+    return {k: without_gaps(v) for k, v in value.items() if v is not None or k == "default"}

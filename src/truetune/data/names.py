@@ -16,7 +16,7 @@ PROMPT = _names(
 CONTEXT = _names("input context passage")
 """Material that goes with the prompt."""
 ANSWER = _names(
-    "output completion response answer solution assistant reply outputs outputtext targettext "
+    "output completion response solution answer assistant reply outputs outputtext targettext "
     "answers responses completions target targets bot gpt chatbot summary tgt a"
 )
 TEXT = _names("text content document sentence body review message comment tweet article func code")

@@ -3,7 +3,7 @@
 from functools import cache, cached_property
 from itertools import islice
 
-from truetune.data.dialect import QUESTION
+from truetune.data.dialect import ANSWER, QUESTION
 from truetune.data.examples import BadRow, Chat, Example, Text, Tokens
 from truetune.data.reading import SAMPLE, Reader
 from truetune.data.sources import Source
@@ -55,17 +55,18 @@ class Setup:
         template = with_arguments(self.template[0], tokenizer, options.template_args or {}, thinks)
         force = bool(self.asked_to_think)
         form = ChatFormat(template, self.vocabulary, options.system, force_reasoning=force)
+        self.vocabulary.cut_at(form.marks.openers)
         self._prove(form)
         return form
 
     def _prove(self, form: ChatFormat) -> None:
         """Rendering and tokenising take short cuts, which must give what inference gives."""
-        messages = form.dialect.spell(Chat([QUESTION]))
+        messages = form.dialect.spell(Chat([QUESTION, ANSWER, QUESTION]))
         try:
             ours = self.vocabulary.encode([form.template.render(messages, prompt=True)])[0]
         except BadRow as problem:
             raise UsageError(
-                f"A single question {problem}. Give another --chat-template."
+                f"A chat of three short messages {problem}. Give another --chat-template."
             ) from None
         stock = self.vocabulary.tokenizer.apply_chat_template(
             messages,

@@ -227,7 +227,7 @@ def recognise(keys: Sequence[str], given: Mapping[str, str], task: str | None) -
     if has("label", names.LABEL) and take("text", names.TEXT + names.PROMPT):
         take("label", names.LABEL)
         return Shape("labels", roles)
-    chatty = free.keys() & {*names.PROMPT, *names.ANSWER} - {"source", "src", "user"}
+    chatty = free.keys() & {*names.PROMPT, *names.ANSWER, "role"} - {"source", "src", "user"}
     if not given and not chatty and take("text", names.TEXT[: 3 if len(keys) > 1 else None]):
         return Shape("text", {"text": roles["text"]})
     raise UnclearShape("the columns' names do not say which is the prompt and which the answer")

@@ -11,15 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from truetune.data.files import (
     COLUMNAR,
     TABLES,
     TEXT,
+    from_arrow,
     numbered,
     read_file,
     suffix,
-    with_class_names,
 )
+from truetune.data.messages import plain
 from truetune.data.records import Record, choose_part
 from truetune.findings import UsageError
 
@@ -70,11 +73,11 @@ def _is_file(value: Any) -> bool:
 def _rows(data: Any) -> Callable[[], Iterable[Any]]:
     """Rows that can be gone through more than once."""
     if hasattr(data, "iloc"):  # pandas
-        return lambda: data.astype(object).where(data.notna(), None).to_dict("records")
+        return lambda: _frame_rows(data)
     if hasattr(data, "to_dicts"):  # polars
-        return data.to_dicts
+        return lambda: from_arrow(data.to_dicts(), {})
     if hasattr(data, "to_pylist"):  # Arrow
-        return data.to_pylist
+        return lambda: from_arrow(data.to_pylist(), {})
     if hasattr(data, "with_format"):  # datasets
         return lambda: _dataset_rows(data.with_format(None))
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
@@ -86,10 +89,16 @@ def _rows(data: Any) -> Callable[[], Iterable[Any]]:
     return lambda: rows
 
 
+def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
+    for row in frame.astype(object).where(frame.notna(), None).to_dict("records"):
+        arrays = {key: plain(cell) for key, cell in row.items() if isinstance(cell, np.ndarray)}
+        yield row | next(from_arrow([arrays], {}))  # a frame holds arrays if it came from Arrow
+
+
 def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     features = (dataset.features or {}).items()
     classes = {column: kind.names for column, kind in features if hasattr(kind, "int2str")}
-    return with_class_names(dataset, classes)
+    return from_arrow(dataset, classes)
 
 
 def _named(name: str) -> Source:

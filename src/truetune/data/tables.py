@@ -24,13 +24,13 @@ def delimited(open_text: Callable[[], TextIO], name: str, wanted: set[str]) -> I
     """`wanted` are the columns that the user named."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
 
-    def lines(separator: str, *, quoted: bool, strict: bool = True) -> Iterator[Line]:
+    def lines(separator: str, **dialect: Any) -> Iterator[Line]:
         with open_text() as file:
-            yield from _lines(file, name, separator, quoted, strict)
+            yield from _lines(file, name, delimiter=separator, **dialect)
 
     def fit(separator: str) -> tuple[int, int]:
         """How many names the header has that are known, and how many rows are as wide."""
-        rows = [cells for _, cells in islice(lines(separator, quoted=True, strict=False), SAMPLE)]
+        rows = [cells for _, cells in islice(lines(separator), SAMPLE)]
         header = max(rows[:20], key=lambda cells: _known(cells, wanted), default=[])
         widths = Counter(map(len, rows))
         if names := _known(header, wanted):
@@ -38,17 +38,17 @@ def delimited(open_text: Callable[[], TextIO], name: str, wanted: set[str]) -> I
         return 0, max((times for width, times in widths.items() if width > 1), default=0)
 
     separator = max(SEPARATORS if ".tsv" not in name.lower() else "\t,;|", key=fit)
-    quoted = separator != "\t" or _is_quoted(lines(separator, quoted=True))
-    return _records(lines(separator, quoted=quoted), name, wanted)
+    # A space after each separator, the header's too, is layout. Otherwise it is the cell's own.
+    head = [cell for _, cells in islice(lines(separator), 1) for cell in cells[1:]]
+    spaced = bool(head) and all(cell.startswith(" ") for cell in head)
+    quoted = separator != "\t" or _is_quoted(lines(separator, strict=True))
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    found = lines(separator, strict=True, quoting=quoting, skipinitialspace=spaced)
+    return _records(found, name, wanted)
 
 
-def _lines(file: TextIO, name: str, separator: str, quoted: bool, strict: bool) -> Iterator[Line]:
-    reader = csv.reader(
-        iter(lambda: file.readline(MAX_ROW_SIZE + 1), ""),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        strict=strict,
-    )
+def _lines(file: TextIO, name: str, **dialect: Any) -> Iterator[Line]:
+    reader = csv.reader(iter(lambda: file.readline(MAX_ROW_SIZE + 1), ""), **dialect)
     start = 1
     try:
         for cells in reader:

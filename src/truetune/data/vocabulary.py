@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import chain, pairwise
+from operator import iadd
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,8 @@ BREAK = "\ud800"
 """Put inside a special token's spelling, it keeps that as text. No valid text holds one."""
 _CONTROL = re.compile("[|\uff5c]|_of_")
 """Tells <|user|> and <end_of_turn>, which no answer holds, from <think>, which one may."""
-UNKNOWN_CONTEXT = 4096
+NO_CONTEXT_LIMIT = 2**20
+"""For a model whose config states none, such as a recurrent one."""
 
 
 def load_pretrained(kind: Any, model: str) -> Any:
@@ -39,6 +42,7 @@ class Vocabulary:
         """In the model's embedding table."""
         self.context = context
         self.new_ids: list[int] = []
+        self._cuts = _any_of([])
         ids = [i for i in (tokenizer.eos_token_id, *stops) if i is not None and i < len(tokenizer)]
         self.stops: list[str] = tokenizer.convert_ids_to_tokens(list(dict.fromkeys(ids)))
         self._index()
@@ -56,7 +60,7 @@ class Vocabulary:
             configs.append(GenerationConfig.from_pretrained(model))
         ends = (getattr(each, "eos_token_id", None) for each in configs)
         stops: list[Any] = [i for end in ends for i in (end if isinstance(end, list) else [end])]
-        context = getattr(config, "max_position_embeddings", None) or UNKNOWN_CONTEXT
+        context = getattr(config, "max_position_embeddings", None) or NO_CONTEXT_LIMIT
         rows = getattr(config, "vocab_size", None) or len(tokenizer)
         # A config's default can name an ordinary token of another tokenizer.
         return cls(
@@ -108,20 +112,46 @@ class Vocabulary:
         spans = (found.span() for text in (a, b) for found in self.markers.finditer(text))
         return min([length, *(start for start, end in spans if start < length < end)])
 
+    def cut_at(self, markers: Iterable[str]) -> None:
+        """Names tokens in front of which a text may be cut, and its pieces tokenised apart.
+
+        A tokenizer splits at added tokens before all else, so the ids are the same. A system
+        prompt, or a chat's history, is then tokenised once and not for each answer.
+        """
+        added = self.tokenizer.added_tokens_decoder
+        tokens = (added[self.id(marker)] for marker in set(markers))
+        exact = (t.content for t in tokens if not (t.normalized or t.lstrip or t.single_word))
+        whole = [m for m in exact if sum(m in other.content for other in added.values()) == 1]
+        self._cuts = _any_of(whole)
+
     def encode(self, texts: Sequence[str], *, continuing: bool = False) -> list[list[int]]:
         """With no token added. A `continuing` text gets no leading space from SentencePiece."""
-        lead, lead_ids = self._lead if continuing else ("", [])
-        heads = [lead + text.partition(BREAK)[0] for text in texts]
-        encoded = self._encode(heads)
+        heads = [text.partition(BREAK)[0] for text in texts]
+        encoded = self._continuing(heads) if continuing else self._opening(heads)
         for at, text in enumerate(texts):
-            if lead:
-                ids = encoded[at]
-                led = ids[: len(lead_ids)] == lead_ids
-                encoded[at] = ids[len(lead_ids) :] if led else self._encode([heads[at][1:]])[0]
             if BREAK in text:
-                for ids in self.encode(text.split(BREAK)[1:], continuing=True):
+                for ids in self._continuing(text.split(BREAK)[1:]):
                     encoded[at] += ids
         return encoded
+
+    def _opening(self, texts: list[str]) -> list[list[int]]:
+        cut = []
+        for text in texts:
+            edges = [0, *(found.start() for found in self._cuts.finditer(text, 1)), len(text)]
+            cut.append([text[start:end] for start, end in pairwise(edges)])
+        distinct = list(dict.fromkeys(chain.from_iterable(cut)))
+        ids = dict(zip(distinct, self._encode(distinct), strict=True))
+        return [reduce(iadd, map(ids.__getitem__, pieces), []) for pieces in cut]
+
+    def _continuing(self, texts: list[str]) -> list[list[int]]:
+        lead = self._lead
+        if not lead:
+            return self._encode(texts)
+        led = self._encode(["\n" + text for text in texts])
+        return [
+            ids[len(lead) :] if ids[: len(lead)] == lead else self._encode([text])[0]
+            for text, ids in zip(texts, led, strict=True)
+        ]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         backend = self.tokenizer.backend_tokenizer
@@ -130,10 +160,10 @@ class Vocabulary:
         return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @cached_property
-    def _lead(self) -> tuple[str, list[int]]:
-        """A line break takes the leading space, if the tokenizer adds one, and is then cut off."""
+    def _lead(self) -> list[int]:
+        """The ids of a line break, which takes the leading space if the tokenizer adds one."""
         alone, line, after = self._encode(["a", "\n", "\na"])
-        return ("\n", line) if line + alone != after else ("", [])
+        return line if line + alone != after else []
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:

@@ -1,7 +1,9 @@
 """The first stage of proof: what can be known from the token rows, before any weight is loaded."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -50,6 +52,17 @@ def _rules(prepared: Prepared) -> list[doctor.Rule]:
 def _check_classes(classes: dict[str, int]) -> Iterator[Finding]:
     if not classes:
         return
+    spellings = defaultdict(list)
+    for label in classes:
+        spellings[normalize("NFKC", label).casefold().strip(" .")].append(label)
+    if alike := [labels for labels in spellings.values() if len(labels) > 1]:
+        yield Finding(
+            code="labels-inconsistent",
+            severity="warning",
+            message=f"The labels {alike[0]} differ only in spelling, yet count as different.",
+            evidence={"groups": len(alike), "first": alike[: doctor.SHOWN]},
+            fix="Spell each class in one way.",
+        )
     label = max(classes, key=classes.__getitem__)
     share = classes[label] / sum(classes.values())
     if share > IMBALANCE:
