@@ -5,8 +5,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-import tiny
-
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 if not torch.cuda.is_available():
@@ -28,6 +26,8 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
+    import tiny  # it imports Triton, which must first be told to interpret
+
     return tiny.save(tmp_path_factory.mktemp("llama"))
 
 

@@ -47,6 +47,8 @@ def subject(family="llama", method="lora", options=None, **changes):
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.05)
+    for parameter in trainable.trained(model).values():
+        parameter.grad = torch.zeros_like(parameter)
     return model.train(), found
 
 
@@ -78,9 +80,8 @@ def true_step(model, rows):
 
 def path_step(path, rows):
     for parameter in trainable.trained(path.model).values():
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        parameter.grad.zero_()
+        if parameter.grad is not None:  # in place, since graphs add into these very tensors
+            parameter.grad.zero_()
     count = sum(len(r.target_positions) for r in rows)
     losses = path.losses(rows, torch.tensor(1 / count, device=path.machine.device))
     return losses.values.sum().item() / count, gradients(path.model)

@@ -47,7 +47,6 @@ def test_16_bit_gradients_are_as_close_to_float32_as_plain_ones(
         "eager" if found.attention_capped or family == "gpt_oss" else "sdpa"
     )
     path = fast_path(model, found, machine, tiled=True, compiled=tuned, graphed=tuned)
-    path_step(PlainPath(model, found, machine), steps[0])  # gives the graphs gradients to add into
     path.prepare(Workload(steps, 3, longest=1000), budget=2**33, state_bytes=0)
     assert bool(path.shapes) == tuned
     for rows in [*steps, chats(20, prompt=100, turn=80)]:

@@ -76,7 +76,7 @@ class _Group(nn.Module):
         adapter = members[0].active_adapters[0]
         self.scaling = float(members[0].scaling[adapter])
         pairs = [(m.lora_A[adapter].weight, m.lora_B[adapter].weight) for m in members]
-        self.factors = nn.ParameterList(factor for pair in pairs for factor in pair)
+        self.factors = tuple(factor for pair in pairs for factor in pair)
         self.outputs: dict[int, Tensor] = {}
         heights, ranks = [len(b) for _, b in pairs], [len(a) for a, _ in pairs]
         height, width, like = sum(heights), pairs[0][0].shape[1], members[0].base_layer.weight
@@ -92,10 +92,9 @@ class _Group(nn.Module):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        factors = list(self.factors)
-        for slot, a in zip(self.a_slots, factors[::2], strict=True):
+        for slot, a in zip(self.a_slots, self.factors[::2], strict=True):
             slot.copy_(a)
-        for slot, b in zip(self.b_slots, factors[1::2], strict=True):
+        for slot, b in zip(self.b_slots, self.factors[1::2], strict=True):
             torch.mul(b, self.scaling, out=slot)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:

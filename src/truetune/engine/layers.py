@@ -46,7 +46,7 @@ def _run_compiled(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -
             vary(leaf, 1)
         elif isinstance(leaf, Tiles):
             for tensor in tree_leaves((leaf.ends, leaf.positions, leaf.tables)):
-                vary(tensor, 0, 1)
+                vary(tensor, 0)
     return compiled(_run)(layer, hidden, *args, **kwargs)
 
 

@@ -74,11 +74,14 @@ def _classify(ends: Tensor, positions: Tensor, window: int, queries: int, keys: 
 
 
 def _listed(kinds: Tensor) -> Tensor:
-    """Rows of: block, masked tiles, all tiles, the tiles. The busiest row starts first."""
+    """Rows of: block, masked tiles, all tiles, the tiles. The busiest row starts first.
+
+    Flat, because the compiler would specialise on a table of one row.
+    """
     work, block = (kinds < 2).sum(1, keepdim=True).sort(dim=0, descending=True, stable=True)
     kinds = kinds[block[:, 0]]
     masked = (kinds == 0).sum(1, keepdim=True)
-    return torch.cat([block, masked, work, kinds.argsort(dim=1, stable=True)], 1).int()
+    return torch.cat([block, masked, work, kinds.argsort(dim=1, stable=True)], 1).int().flatten()
 
 
 def _padded_dim(q: Tensor) -> int:
@@ -131,13 +134,14 @@ def attend(
     """Takes and gives [nodes, heads, dim]. A cap or window of 0 is none."""
     from truetune.engine.tree_kernels import forward
 
-    tiling, table = tilings(q.device, q.shape[2])[0], tables[0]
+    tiling = tilings(q.device, q.shape[2])[0]
+    blocks = math.ceil(len(q) / tiling.outer)
     out, lse = _forward_outputs(q)
-    forward[q.shape[1], len(table)](
+    forward[q.shape[1], blocks](
         *_tiles_of(tiling.outer, q),
         *_tiles_of(tiling.inner, k, v),
         *_tiles_of(tiling.outer, out),
-        *(lse, sinks, ends, positions, table, table.shape[1], len(q)),
+        *(lse, sinks, ends, positions, tables[0], len(tables[0]) // blocks, len(q)),
         **_constants(q, k, scale, cap, window, tiling),
     )
     return out, lse
@@ -160,13 +164,14 @@ def _attend_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from truetune.engine.tree_kernels import backward
 
-    tiling, (blocks, width) = tilings(q.device, q.shape[2])[1], tables[1].shape
+    tiling = tilings(q.device, q.shape[2])[1]
+    blocks = math.ceil(len(q) / tiling.outer)
     gradients = _backward_outputs(q, k, v)
     backward[(blocks * (q.shape[1] + k.shape[1]),)](
         *_tiles_of(tiling.outer, q, k, v, d_out),
         *_tiles_of(tiling.inner, q, k, v, d_out),
         *_tiles_of(tiling.outer, *gradients),
-        *(lse, delta, ends, positions, *tables[1:], width, blocks, len(q)),
+        *(lse, delta, ends, positions, *tables[1:], len(tables[1]) // blocks, blocks, len(q)),
         HEADS=q.shape[1],
         **_constants(q, k, scale, cap, window, tiling),
     )

@@ -108,13 +108,13 @@ def _key_gradients(
             q, d_out = _load(Q, at, head, INNER, DIM), _load(DOut, at, head, INNER, DIM)
             norm = tl.load(lse + head * nodes + queries, queries < nodes, 0)[None, :]
             shift = tl.load(delta + head * nodes + queries, queries < nodes, 0)[None, :]
-            scores, d_weights = _scores(k, q, SCALE, CAP), tl.dot(v, d_out.T)
+            scores = _scores(k, q, SCALE, CAP)
             weights = tl.exp2(scores * (SCALE * LOG2_E) - norm)
             if not full:
                 seen = _visible(queries[None, :], keys[:, None], ends, positions, nodes, WINDOW)
                 weights = tl.where(seen, weights, 0)
             dv = tl.dot(weights.to(q.dtype), d_out, dv)
-            d_scores = _score_gradient(weights, d_weights, shift, scores, SCALE, CAP)
+            d_scores = _score_gradient(weights, tl.dot(v, d_out.T), shift, scores, SCALE, CAP)
             dk = tl.dot(d_scores.to(q.dtype), q, dk)
     _store(DK, start, key_head, dk * SCALE)
     _store(DV, start, key_head, dv)

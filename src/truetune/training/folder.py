@@ -16,8 +16,8 @@ import yaml
 from truetune.findings import UsageError, findings_json, strict_json
 from truetune.options import RUN_RECORD, Options
 from truetune.progress import Choice, Run, StepMetrics
+from truetune.training.saved_run import FORMAT
 
-FORMAT = 1
 REFUSAL = {"findings.json", "report.html"}
 """All that a job leaves if it stops before step 1. The mended job may take that folder."""
 LIBRARIES = ("truetune", "torch", "transformers", "peft")
@@ -25,11 +25,11 @@ LIBRARIES = ("truetune", "torch", "transformers", "peft")
 
 def refuse_if_taken(out: str | None) -> None:
     """Called before any slow work, so that a wrong --out costs nothing."""
-    if (
-        out is not None
-        and (path := Path(out)).exists()
-        and (not path.is_dir() or any(path.iterdir()))
-    ):
+    if out is None or not (path := Path(out)).exists():
+        return
+    with writing(path):
+        free = path.is_dir() and {file.name for file in path.iterdir()} in (set(), REFUSAL)
+    if not free:
         raise UsageError(f"{out} is not empty, and is never overwritten. Give another --out.")
 
 

@@ -54,8 +54,13 @@ def train(model: str, data: Any, options: Options, observer: Observer) -> Run:
 
 def _open_run(job: Job, data: Any, report: Report) -> Run:
     run = Run(folder=folder.create(job.options.out, job.model), **vars(report))
-    source = str(data) if isinstance(data, str | Path) else None
-    record = {"model": job.model, "data": source, "fingerprint": job.prepared.fingerprint}
+    source = _lasting(str(data)) if isinstance(data, str | Path) else None
+    record = {"model": _lasting(job.model), "data": source, "fingerprint": job.prepared.fingerprint}
     folder.write_config(run.folder, job.options, run.choices, record)
     folder.write_findings(run)
     return run
+
+
+def _lasting(name: str) -> str:
+    """A path that works from any folder, or a Hub name as it is."""
+    return str(Path(name).resolve()) if Path(name).exists() else name

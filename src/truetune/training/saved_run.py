@@ -1,0 +1,49 @@
+"""A run folder, opened for use."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from truetune.findings import UsageError
+from truetune.options import RUN_RECORD, Options
+from truetune.progress import Run
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    folder: Path
+    options: Options
+    """As resolved."""
+    record: dict[str, Any]
+    """Facts about the run: `model`, `data`, `fingerprint`, `versions` and `plan`."""
+
+    @property
+    def base(self) -> str:
+        return str(self.record["model"])
+
+    @property
+    def model_dir(self) -> Path:
+        if not (folder := self.folder / "model").is_dir():
+            raise UsageError(f"{self.folder} has no model: the run stopped or is not over yet.")
+        return folder
+
+
+def open_run(run: str | os.PathLike[str] | Run) -> SavedRun:
+    """Takes a run's folder, its `model` folder, or what `train` returned."""
+    folder = run.folder if isinstance(run, Run) else Path(run)
+    if folder.name == "model" and not (folder / "config.yaml").exists():
+        folder = folder.parent
+    config = folder / "config.yaml"
+    try:
+        record = dict(yaml.safe_load(config.read_bytes())[RUN_RECORD])
+        written_as = int(record["format"])
+    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError):
+        raise UsageError(f"{folder} is not a run folder: it has no run's config.yaml.") from None
+    if written_as > FORMAT:
+        raise UsageError(f"{folder} was written by a newer truetune. Upgrade to open it.")
+    return SavedRun(folder, Options.gather(config), record)
