@@ -234,3 +234,8 @@ def test_reading_needs_no_heavy_or_optional_library(write):
     )
     path = Path(write("a.csv", CSV))
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True) == "set()\n"
+
+
+def test_quotes_on_two_rows_of_an_unquoted_tsv_do_not_join_them(write, read):
+    path = write("a.tsv", 'question\tanswer\nOpen?\t"so\nShut?\tso"\n')
+    assert pairs(read(path)) == [("Open?", '"so'), ("Shut?", 'so"')]

@@ -61,7 +61,7 @@ class Drafter:
         return replace(document, text=safe)
 
     def _templated(self, form: ChatFormat, number: int, text: str) -> list[Turn]:
-        start = self.vocabulary.tokenizer.bos_token
+        start, text = self.vocabulary.tokenizer.bos_token, text.lstrip()
         if start and text.startswith(start * 2):
             self.tally.add("restarted", number)
             while text.startswith(start * 2):
@@ -104,7 +104,7 @@ class Drafter:
         if form.folds_system and first == "system":
             self.tally.add("folded", number)
         if chat.label is not None:
-            self.tally.classes[chat.label] = self.tally.classes.get(chat.label, 0) + 1
+            self.tally.add_label(chat.label)
         return turns
 
     def _with_reasoning_placed(self, form: ChatFormat, chat: Chat, at: int) -> Chat:

@@ -72,7 +72,12 @@ def _is_file(value: Any) -> bool:
 
 def _rows(data: Any) -> Callable[[], Iterable[Any]]:
     """Rows that can be gone through more than once."""
-    if hasattr(data, "iloc"):  # pandas
+    if isinstance(data, Mapping | bytes) or not {"__iter__", "__getitem__"} & set(dir(data)):
+        raise UsageError(
+            "The data must be a path, a Hub dataset's name, a list of dicts, a DataFrame, a "
+            f"Dataset or splits that include train, not this {type(data).__name__}."
+        )
+    if hasattr(data, "iterrows"):  # pandas
         return lambda: _frame_rows(data)
     if hasattr(data, "to_dicts"):  # polars
         return lambda: from_arrow(data.to_dicts(), {})
@@ -80,11 +85,6 @@ def _rows(data: Any) -> Callable[[], Iterable[Any]]:
         return lambda: from_arrow(data.to_pylist(), {})
     if hasattr(data, "with_format"):  # datasets
         return lambda: _dataset_rows(data.with_format(None))
-    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
-        raise UsageError(
-            "The data must be a path, a Hub dataset's name, a list of dicts, a DataFrame or a "
-            f"Dataset, not a {type(data).__name__}."
-        )
     rows = list(data)
     return lambda: rows
 

@@ -3,7 +3,7 @@
 import csv
 import datetime
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
@@ -41,7 +41,9 @@ def delimited(open_text: Callable[[], TextIO], name: str, wanted: set[str]) -> I
     # A space after each separator, the header's too, is layout. Otherwise it is the cell's own.
     head = [cell for _, cells in islice(lines(separator), 1) for cell in cells[1:]]
     spaced = bool(head) and all(cell.startswith(" ") for cell in head)
-    quoted = separator != "\t" or _is_quoted(lines(separator, strict=True))
+    quoted = separator != "\t" or _is_quoted(
+        lines(separator, strict=True), lines(separator, quoting=csv.QUOTE_NONE)
+    )
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     found = lines(separator, strict=True, quoting=quoting, skipinitialspace=spaced)
     return _records(found, name, wanted)
@@ -66,13 +68,13 @@ def _lines(file: TextIO, name: str, **dialect: Any) -> Iterator[Line]:
         ) from None
 
 
-def _is_quoted(lines: Iterator[Line]) -> bool:
+def _is_quoted(quoted: Iterator[Line], unquoted: Iterator[Line]) -> bool:
     """Many TSV files know no quoting: there, a quote is text, and would swallow the next rows."""
     try:
-        deque(lines, maxlen=0)
+        swallows = sum("\n" in cell and "\t" in cell for _, cells in quoted for cell in cells)
     except UsageError:
         return False
-    return True
+    return not swallows or len({len(cells) for _, cells in unquoted}) > 1
 
 
 def workbook(path: Path, name: str, sheet: str | None, wanted: set[str]) -> Iterator[Record]:

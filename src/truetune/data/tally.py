@@ -8,6 +8,8 @@ from truetune.findings import Finding, Severity, UsageError
 from truetune.options import Options
 
 SHOWN = 5
+MAX_CLASSES = 10_000
+"""Past this many, the labels are free text, and further ones are not counted."""
 _OTHER_TEMPLATE = (
     "Add --chat-template plain, which holds tools, reasoning and any order of turns, or "
     "--chat-template with a file or a model whose template does"
@@ -46,6 +48,10 @@ class Tally:
         self.counts[kind] = self.counts.get(kind, 0) + 1
         if self.counts[kind] <= SHOWN:
             self.firsts.setdefault(kind, []).append((number, matter))
+
+    def add_label(self, label: str) -> None:
+        if label in self.classes or len(self.classes) < MAX_CLASSES:
+            self.classes[label] = self.classes.get(label, 0) + 1
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The chat template in use, with its arguments written into it, so that they are saved with it."""
 
 import datetime
+import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,7 +27,7 @@ THINKING_SWITCHES = {
 TODAY = "today"
 """The argument that fixes the date, for a template that reads the clock."""
 MARKER = re.compile(r"<[|｜][^\s<>'\"{}]+>|<[^\s<>'\"{}]+[|｜]>|<\w+_of_\w+>")  # noqa: RUF001
-_RESERVED = {"messages", "tools", "documents", "add_generation_prompt", "chat_template"}
+_RESERVED = {"messages", "tools", "documents", "add_generation_prompt", "true", "false", "none"}
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,7 @@ def with_arguments(source: str, tokenizer: Any, given: dict[str, Any], thinks: b
     """The user's arguments, a fixed date, and the thinking switch as the data needs it."""
     tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
     bare = Template(source, tokens)
+    given = json.loads(json.dumps(given, default=str))  # YAML reads dates, which Jinja cannot spell
     for name in given.keys() - (bare.variables - _RESERVED) - {TODAY, "enable_thinking"}:
         raise UsageError(f"The chat template has no argument {name!r}. Mend --template-args.")
     derived: dict[str, Any] = {}

@@ -38,6 +38,8 @@ def load_pretrained(kind: Any, model: str) -> Any:
 class Vocabulary:
     def __init__(self, tokenizer: Any, rows: int, context: int, stops: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer
+        tokenizer.backend_tokenizer.no_truncation()  # a tokenizer.json can have either switched on
+        tokenizer.backend_tokenizer.no_padding()
         self.rows = rows
         """In the model's embedding table."""
         self.context = context
@@ -155,8 +157,6 @@ class Vocabulary:
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         backend = self.tokenizer.backend_tokenizer
-        backend.no_truncation()  # a tokenizer.json can have either switched on
-        backend.no_padding()
         return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @cached_property
