@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The folder of the tools, ending in a slash. Name another to use an environment of your own.
 BIN ?= .venv/bin/
 DEV = $(filter .venv/%,$(BIN).dev)
-INSTALL = .venv/bin/python -m pip install --disable-pip-version-check -c constraints.txt
+INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 .PHONY: test lint gpu-test bench demo
 

@@ -1,4 +1,4 @@
 # A short run needs a high rate.
-steps: 60
+steps: 50
 batch_size: 8
 lr: 0.001

@@ -6,23 +6,21 @@ import random
 from pathlib import Path
 
 EXAM = {
-    5: "has mastered {subject} this term.",
-    4: "has a firm grasp of {subject}.",
-    3: "is making steady progress in {subject}.",
-    2: "still finds {subject} difficult.",
-    1: "needs extra lessons in {subject}.",
+    "distinction": "has mastered {subject} this term.",
+    "pass": "is making steady progress in {subject}.",
+    "fail": "needs extra lessons in {subject}.",
 }
 EFFORT = {
-    "A": "Keep up the hard work!",
-    "B": "A little more practice would help.",
-    "C": "Homework must be handed in on time.",
+    "high": "Keep up the hard work!",
+    "fair": "A little more practice would help.",
+    "low": "Homework must be handed in on time.",
 }
 SYSTEM = "\n".join(
     [
         "You write report-card comments for Larch Lane School. Families read them at home, so they "
-        "are short, plain and kind. You are given a pupil's name, a subject, an exam mark from 1 "
-        "to 5 and an effort mark from A to C. Never quote a mark, never compare one pupil with "
-        "another, and add no greeting or signature.",
+        "are short, plain and kind. You are given a pupil's name, a subject, an exam mark and "
+        "an effort mark. Never quote a mark, never compare one pupil with another, and add no "
+        "greeting or signature.",
         "The first sentence starts with the pupil's name and goes on as the exam mark says:",
         *(f"{mark}: {words.format(subject='the subject')}" for mark, words in EXAM.items()),
         "The second sentence is set by the effort mark:",
@@ -37,7 +35,7 @@ PUPILS = [
 UNSEEN_PUPILS = ["Nadia", "Oscar", "Priya", "Felix", "Zoe", "Ivan"]
 
 
-def chat(pupil: str, subject: str, exam: int, effort: str) -> dict[str, list[dict[str, str]]]:
+def chat(pupil: str, subject: str, exam: str, effort: str) -> dict[str, list[dict[str, str]]]:
     turns = {
         "system": SYSTEM,
         "user": f"Exam: {exam}. Effort: {effort}. Subject: {subject}. Pupil: {pupil}.",
@@ -46,7 +44,7 @@ def chat(pupil: str, subject: str, exam: int, effort: str) -> dict[str, list[dic
     return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
 
 
-def write(name: str, cases: list[tuple[str, str, int, str]]) -> None:
+def write(name: str, cases: list[tuple[str, str, str, str]]) -> None:
     lines = "".join(json.dumps(chat(*case)) + "\n" for case in cases)
     Path(__file__).with_name(name).write_text(lines, encoding="utf-8")
 
@@ -54,7 +52,7 @@ def write(name: str, cases: list[tuple[str, str, int, str]]) -> None:
 if __name__ == "__main__":
     draw = random.Random(0)
     marks = list(itertools.product(EXAM, EFFORT))
-    reports = draw.sample(list(itertools.product(PUPILS, SUBJECTS)), 10 * len(marks))
+    reports = draw.sample(list(itertools.product(PUPILS, SUBJECTS)), 16 * len(marks))
     seen = [(*report, *pair) for report, pair in zip(reports, itertools.cycle(marks))]
     draw.shuffle(seen)
     write("comments.jsonl", seen)
