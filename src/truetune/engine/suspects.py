@@ -24,7 +24,7 @@ def first_bad_module(
 
     def inspect(name: str, module: nn.Module, args: Any, output: Any) -> None:
         tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
-        if not outputs and not all(tensor.isfinite().all() for tensor in tensors):
+        if not outputs and not all(tensor.detach().isfinite().all() for tensor in tensors):
             outputs.append(name or "the output")
 
     parameters = trained(plain.model)

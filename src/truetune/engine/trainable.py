@@ -53,7 +53,12 @@ def add_adapter(
 
 def _targets(found: Survey, wanted: tuple[str, ...] | None) -> list[str]:
     if wanted in (None, ("all-linear",)):
-        return found.linears
+        # Fused Mamba kernels read this layer's weight without calling it, so peft refuses it.
+        return [
+            name
+            for name in found.linears
+            if not name.endswith(("mixer.out_proj", "mamba.out_proj"))
+        ]
     offered = [*found.linears, found.head]
     chosen = set()
     for suffix in wanted or ():
@@ -77,6 +82,8 @@ def freeze_unreached(model: Any) -> list[str]:
 
 def unlearned_tokens(model: Any, candidates: list[int]) -> list[int]:
     """Rows that pre-training never reached are near zero, or all but equal to each other."""
+    padding = model.get_input_embeddings().padding_idx  # its row is meant to stay at zero
+    candidates = [token for token in candidates if token != padding]
     unlearned = torch.zeros(len(candidates), dtype=torch.bool, device=model.device)
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         table = layer.weight.detach()
@@ -84,11 +91,9 @@ def unlearned_tokens(model: Any, candidates: list[int]) -> list[int]:
         lacking = rows.norm(dim=1) < 0.01 * table.norm(dim=1).float().median()
         directions = F.normalize(rows).T
         twins = sum(
-            (F.normalize(part.float()) @ directions > 0.99).sum(0) for part in table.split(8192)
+            (F.normalize(part.float()) @ directions > 0.999).sum(0) for part in table.split(8192)
         )
         lacking |= torch.as_tensor(twins) > 1  # each row is its own twin
-        if (padding := getattr(layer, "padding_idx", None)) in candidates:
-            lacking[candidates.index(padding)] = False  # it is meant to stay at zero
         unlearned |= lacking
     return [token for token, flag in zip(candidates, unlearned.tolist(), strict=True) if flag]
 
