@@ -15,9 +15,10 @@ lint: $(DEV)
 	$(BIN)mypy
 	$(BIN)lint-imports
 
+# Only the files with such tests are imported: a GPU machine may lack what the others need.
 gpu-test: $(DEV)
 	$(BIN)python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"
-	$(BIN)python -m pytest -m gpu $(ARGS)
+	$(BIN)python -m pytest -m gpu $$(grep -rlw --include='test_*.py' mark.gpu tests) $(ARGS)
 
 bench: $(DEV)
 	$(BIN)python -m benchmarks.speed $(ARGS)
