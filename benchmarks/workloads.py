@@ -41,12 +41,12 @@ def build(name: str, data: Path, tokenizer: Tokenizer) -> list[Row]:
         chats = _agent_chats(data)
         chats = chats[: count(len(chats), steps=8)]
     else:
-        chats = _intent_chats(data) if name == "intent" else _math_chats(data)
+        chats = intent_chats(data) if name == "intent" else _math_chats(data)
         chats = random.Random(0).sample(chats, count(len(chats)))
     return [_chatml(chat, tokenizer) for chat in chats]
 
 
-def _intent_chats(data: Path) -> list[list[Turn]]:
+def intent_chats(data: Path) -> list[list[Turn]]:
     """Banking77, with its labels listed in a system prompt: nearly all tokens are shared."""
     with (data / "banking77_train.csv").open(encoding="utf-8", newline="") as file:
         records = list(csv.DictReader(file))
