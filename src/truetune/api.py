@@ -2,27 +2,40 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
+from truetune.findings import UsageError
+from truetune.exporting.result import Export
 from truetune.options import Options
-from truetune.progress import Observer, Report, Run, ShownRow
+from truetune.progress import Explanation, Observer, Report, Run, ShownRow
 
 Model = str | os.PathLike[str]
 
 
-def train(model: Model, data: Any, *, observer: Observer | None = None, **options: Any) -> Run:
+def train(
+    model: Model | None = None,
+    data: Any = None,
+    *,
+    observer: Observer | None = None,
+    **options: Any,
+) -> Run:
     """Check, train, evaluate, save, and verify what was saved.
 
     `options` are the fields of `Options`, and `config`, a YAML file of them. Progress goes to
     standard error unless an `observer` is given. Raises `Stopped` on an error finding and
-    `UsageError` on a wrong call or unreadable input.
+    `UsageError` on a wrong call or unreadable input. `train(out=RUN, resume=True)` resumes.
     """
-    settings = Options.gather(**options)
+    named = Options.named(**options)
+    settings = Options(**named)
+    if not settings.resume and (model is None or data is None):
+        raise UsageError("Give MODEL and DATA; or to carry a run on, --resume --out RUN.")
     from truetune.display.observers import watching
+    from truetune.display.trackers import refuse_missing
     from truetune.training import job
 
+    refuse_missing(settings.report_to or ())
     with watching(observer) as shown:
-        return job.train(os.fspath(model), data, settings, shown)
+        return job.train(None if model is None else os.fspath(model), data, settings, shown, named)
 
 
 def check(model: Model, data: Any, *, observer: Observer | None = None, **options: Any) -> Report:
@@ -41,3 +54,39 @@ def show(model: Model, data: Any, **options: Any) -> Iterator[ShownRow]:
     from truetune.data.prepare import prepare
 
     return prepare(os.fspath(model), data, settings).shown()
+
+
+def explain(log: str | os.PathLike[str] | IO[Any]) -> Explanation:
+    """The symptoms in a training log, with their likely causes. Runs nothing and confirms nothing.
+
+    `log` is a file, a run's folder, or an open file such as `io.StringIO(pasted_text)`.
+    """
+    from truetune.doctor.logs import explanation
+
+    return explanation.explain(log)
+
+
+def export(
+    run: str | os.PathLike[str] | Run,
+    out: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    dtype: str | None = None,
+    push_to_hub: str | None = None,
+    public: bool = False,
+    observer: Observer | None = None,
+) -> Export:
+    """Write a run's model in the `format` "merged" or "gguf", and compare it with the trained one.
+
+    `out` is a new folder, or a file that ends in .gguf. With no `dtype`, it takes the smallest
+    float that keeps what was learned. `push_to_hub` is a new repository, private unless `public`.
+    """
+    from truetune.exporting.request import Request
+    from truetune.training.saved_run import open_run
+
+    saved, request = open_run(run), Request.of(out, format, dtype, push_to_hub, public)
+    from truetune.display.observers import watching
+    from truetune.exporting import job
+
+    with watching(observer) as shown:
+        return job.export(saved, request, shown)

@@ -21,7 +21,10 @@ Schedule = Literal["cosine", "linear", "constant"]
 Overlong = Literal["stop", "drop", "truncate"]
 BadRows = Literal["stop", "drop"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Quantize = Literal["auto", "none", "4bit", "8bit"]
+OptimizerName = Literal["auto", "adamw", "adamw-8bit"]
 EngineName = Literal["auto", "fast", "plain"]
+Tracker = Literal["tensorboard", "wandb"]
 DeviceName = Literal["cuda", "cpu", "mps"]
 
 COLUMN_ROLES = ("prompt", "answer", "text", "label", "system", "messages")
@@ -66,6 +69,13 @@ def _names(value: Any) -> tuple[str, ...]:
     if not names or not all(_text(name).strip() for name in names):
         raise ValueError
     return tuple(name.strip() for name in names)
+
+
+def _trackers(value: Any) -> tuple[str, ...]:
+    names = () if value in ("none", (), []) else _names(value)
+    if not set(names) <= set(get_args(Tracker)):
+        raise ValueError
+    return tuple(dict.fromkeys(names))
 
 
 def _pairs(value: Any) -> dict[str, Any]:
@@ -116,6 +126,7 @@ def _size(value: Any) -> int:
     return size
 
 
+SWITCH = Kind("", "true or false", lambda v: (False, True)[(False, True).index(v)])
 COUNT = _number(int, "a whole number from 1", lambda n: n >= 1)
 SEED = _number(int, "a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)
 POSITIVE = _number(float, "a number above 0", lambda x: x > 0)
@@ -142,6 +153,26 @@ class Options:
         derived="a new folder under runs/",
     )
     seed: int = _option("Run", SEED, "Seeds the order, the evaluation split and the adapter.", 0)
+    resume: bool = _option(
+        "Run", SWITCH, "Carry on the run in --out, or start it if there is none.", False
+    )
+    save_every: int | None = _option(
+        "Run", COUNT, "Steps between checkpoints.", derived="about every five minutes"
+    )
+    keep_checkpoints: int = _option("Run", COUNT, "How many of the latest checkpoints to keep.", 2)
+    eval_every: int | None = _option(
+        "Run", COUNT, "Steps between evaluations.", derived="as costs a few percent of the run"
+    )
+    patience: int | None = _option(
+        "Run", COUNT, "Stop after this many evaluations without a new best, and save the best."
+    )
+    report_to: tuple[str, ...] | None = _option(
+        "Run",
+        Kind("NAME,...", "tensorboard, wandb, both, or none", _trackers),
+        "Also send the metrics to tensorboard or wandb.",
+    )
+
+    trust_remote_code: bool = _option("Run", SWITCH, "Run the code that the model brings.", False)
 
     task: Task | None = _option(
         "Data", _one_of(Task), "What the rows are.", derived="from the data's shape"
@@ -204,7 +235,27 @@ class Options:
         "The modules that LoRA adapts, as in q_proj,v_proj.",
         derived="all linear layers but the output head",
     )
+    dora: bool = _option("Method", SWITCH, "Train each output's magnitude too (DoRA).", False)
+    rslora: bool = _option("Method", SWITCH, "Scale LoRA by alpha / sqrt(rank) (rsLoRA).", False)
+    adapter: str | None = _option(
+        "Method",
+        Kind("RUN|ADAPTER", "a run's folder or a peft adapter", _text),
+        "Train on from this LoRA adapter, with its own rank and targets.",
+    )
+    quantize: Quantize = _option(
+        "Method",
+        _one_of(Quantize),
+        "The frozen base. auto is 4bit only if nothing else fits.",
+        "auto",
+    )
 
+    optimizer: OptimizerName = _option(
+        "Optimiser",
+        _one_of(OptimizerName),
+        "adamw-8bit holds a full fine-tune in bf16, rounded stochastically, with 8-bit state. "
+        "auto takes it only if float32 does not fit.",
+        "auto",
+    )
     epochs: float | None = _option(
         "Optimiser", POSITIVE, "Passes over the data.", derived="by the data's size"
     )
@@ -241,6 +292,12 @@ class Options:
         "Of the arithmetic. Trained weights are float32.",
         derived="the fastest in which the model does not overflow",
     )
+    fp32_modules: tuple[str, ...] | None = _option(
+        "Machine",
+        Kind("NAME,...", "module names", _names),
+        "Parts of the layers that stay in float32 under fp16, as in layers.1.mlp.",
+        derived="those that overflow, if --precision is left out",
+    )
     engine: EngineName = _option(
         "Machine", _one_of(EngineName), "With fast, fail rather than take the plain path.", "auto"
     )
@@ -264,6 +321,11 @@ class Options:
     @classmethod
     def gather(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> Self:
         """Options from a YAML file, overridden by those of `given` that are not None."""
+        return cls(**cls.named(config, **given))
+
+    @classmethod
+    def named(cls, config: str | os.PathLike[str] | None = None, **given: Any) -> dict[str, Any]:
+        """The values that `gather` takes, without the defaults."""
         values = _read_config(Path(config)) if config is not None else {}
         given = {name: value for name, value in given.items() if value is not None}
         if "epochs" in given:
@@ -274,7 +336,7 @@ class Options:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {close[0]}?" if close else "See `truetune train --help`."
             raise UsageError(f"There is no option {name!r}. {hint}")
-        return cls(**values)
+        return {name: value for name, value in values.items() if value is not None}
 
 
 def flag(name: str) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.findings import Finding, errors
+from truetune.options import Options
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,29 @@ class Run(Report):
     def model_dir(self) -> Path:
         return self.folder / "model"
 
+    @property
+    def best_dir(self) -> Path:
+        """There only if an earlier step than the model's had a lower evaluation loss."""
+        return self.folder / "best"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """What a log shows."""
+
+    log: str
+    unit: str
+    """What the losses' keys count: "step", "epoch", or "entry" where the log has neither."""
+    losses: dict[float, float] = field(repr=False)
+    eval_losses: dict[float, float] = field(repr=False)
+    findings: list[Finding]
+    remarks: list[str]
+    """What could not be judged, and why."""
+
+    @property
+    def ok(self) -> bool:
+        return not errors(self.findings)
+
 
 class Observer:
     """Hears a job's progress. This one ignores it; displays override what they show."""
@@ -87,6 +111,9 @@ class Observer:
     def proved(self, claim: str) -> None: ...
 
     def found(self, finding: Finding) -> None: ...
+
+    def opened(self, run: Run, options: Options) -> None:
+        """The run has its folder, and the metrics of any steps that it took before."""
 
     def started(self, steps: int, done: int) -> None:
         """Training begins, with `done` of its `steps` already taken."""

@@ -16,15 +16,20 @@ from truetune.options import Options
 
 FIRST_FEW = 3
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")]
-Data = Annotated[
-    str, typer.Argument(metavar="DATA", help="A file, a folder, a glob or a Hub dataset.")
-]
+MODEL = typer.Argument(metavar="MODEL", help="A Hub name or a folder.")
+DATA = typer.Argument(metavar="DATA", help="A file, a folder, a glob or a Hub dataset.")
+Model = Annotated[str, MODEL]
+Data = Annotated[str, DATA]
 
 
 @takes_options
-def train(context: typer.Context, model: Model, data: Data, **options: Any) -> None:
-    """Check, train, evaluate, save, and verify what was saved."""
+def train(
+    context: typer.Context,
+    model: Annotated[str | None, MODEL] = None,
+    data: Annotated[str | None, DATA] = None,
+    **options: Any,
+) -> None:
+    """Check, train, evaluate, save, and verify what was saved. --resume needs only --out."""
     run = api.train(model, data, observer=context.obj, **options)
     results.trained(Screen(), run)
 

@@ -2,28 +2,37 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from truetune.display.report import write_report
 from truetune.display.terminal import Terminal
+from truetune.display.trackers import Tracking
 from truetune.progress import Observer, Run
 
 
 class Reporting(Observer):
-    """Passes everything on to `observer`, and writes the run's report before it hears the end."""
+    """Passes everything on to `observers`, and writes the run's report before they hear the end."""
 
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = observers
         for event in vars(Observer).keys() - vars(Reporting).keys():
             if not event.startswith("_"):
-                setattr(self, event, getattr(observer, event))
+                setattr(self, event, partial(self._tell, event))
+
+    def _tell(self, event: str, *args: object) -> None:
+        for observer in self._observers:
+            getattr(observer, event)(*args)
 
     def ended(self, run: Run) -> None:
         write_report(run)
-        self._observer.ended(run)
+        self._tell("ended", run)
 
 
 @contextmanager
 def watching(observer: Observer | None) -> Iterator[Observer]:
     """The observer for a job: the caller's, or else the terminal, with report.html added."""
-    with Terminal() if observer is None else nullcontext(observer) as shown:
-        yield Reporting(shown)
+    with (
+        Terminal() if observer is None else nullcontext(observer) as shown,
+        Tracking(shown) as tracking,
+    ):
+        yield Reporting(shown, tracking)

@@ -44,6 +44,8 @@ class Movement:
     before: Arrays
     after: Arrays
     asked: Arrays
+    spacing: float
+    """Between the values that a weight can take, relative to its size."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,18 @@ class Unfit(Exception):
     """A fast path cannot run this model."""
 
 
+class Misfit(Exception):
+    """A checkpoint's tensors are not those of this job."""
+
+
 class Layout(Protocol):
     """Owns the weights and the optimiser's state."""
 
     precision: Precision
+    rounding: Precision
+    """The precision whose noise the results have."""
+    widened: list[str]
+    """The modules that run in float32 in spite of fp16."""
     runs_ahead: bool
     """The device works on while the host goes ahead."""
     obstacle: str
@@ -96,8 +106,23 @@ class Layout(Protocol):
     def blame(self, rows: Sequence[Row]) -> tuple[str, list[int]]:
         """The first module with a non-finite result, and the numbers of rows that cause it."""
 
+    def widen(self, module: str) -> bool:
+        """Moves more of the model around `module` to float32, if any more can be."""
+
     def weights(self) -> Arrays:
         """A sample of each trained tensor."""
+
+    def memory_plan(self) -> dict[str, int]:
+        """What `follow` needs to make this plan again."""
+
+    def follow(self, plan: dict[str, int]) -> None:
+        """Routes taken after this cut micro-batches as an earlier run did, if that still fits."""
+
+    def save(self, folder: Path, weights_only: bool = False) -> None:
+        """The trained weights, the optimiser's state and the random streams."""
+
+    def restore(self, folder: Path, weights_only: bool = False) -> None:
+        """Raises `Misfit` if the tensors are not this job's."""
 
     def save_model(self, folder: Path, stop_token_ids: list[int]) -> None: ...
 

@@ -13,11 +13,22 @@ import torch
 from torch import Tensor
 
 from truetune.data.rows import Row
-from truetune.engine import loading, memory, paths, routes, suspects, trainable
+from truetune.engine import (
+    adapters,
+    loading,
+    memory,
+    paths,
+    routes,
+    state_files,
+    suspects,
+    trainable,
+    widening,
+)
 from truetune.engine.fast import Accelerators, FastPath
 from truetune.engine.layout import Arrays, Measurement, Movement, Outcome, Reading, Route, Unfit
+from truetune.engine.lean_optimizer import LeanOptimizer
 from truetune.engine.machine import Machine
-from truetune.engine.optimizer import Optimizer
+from truetune.engine.optimizer import AdamW
 from truetune.engine.overrides import attention_named
 from truetune.engine.paths import Losses, Workload
 from truetune.engine.plain import PlainPath
@@ -29,6 +40,8 @@ from truetune.progress import Choice
 
 # The plan is an estimate, and allocators fragment.
 USABLE_SHARE = 0.94
+PROOF_WEIGHT = 1 / 8
+"""Of each target in a proof: about what loss scaling gives, so fp16 gradients stay in range."""
 SHRINK_AFTER_OVERFLOW, TRIES_TO_FIT = 0.85, 5
 
 
@@ -39,17 +52,22 @@ class OneDevice:
         self._cleanup = ExitStack()
         free = machine.free_memory()
         self._budget = min(free, options.max_memory or free)
-        self._longest = needs.longest
+        self._longest, self._options = needs.longest, options
+        # 8-bit layers also round their inputs, by the outliers of the whole micro-batch.
+        self.rounding = "bf16" if options.quantize == "8bit" else machine.precision
+        self.widened = list(options.fp32_modules or ())
         try:
             self._cleanup.enter_context(machine.capped(options.max_memory))
             torch.manual_seed(options.seed)
             self._subject: Subject = load_subject(name, needs, options, machine, self._budget)
-            self._optimizer = Optimizer(
+            self._layers = self._subject.found.layers
+            self._optimizer = (LeanOptimizer if options.optimizer == "adamw-8bit" else AdamW)(
                 trainable.trained(self._subject.model),
                 weight_decay=options.weight_decay,
                 max_grad_norm=options.max_grad_norm,
                 scales_loss=machine.precision == "fp16",
             )
+            self._cleanup.enter_context(self._widening(self._model, self.widened))
         except BaseException:
             self._cleanup.close()
             raise
@@ -123,13 +141,15 @@ class OneDevice:
         outcome = self.step(rows, lr)()
         if outcome.skipped:
             return outcome, None
-        return outcome, Movement(before, self.weights(), self._optimizer.asked(before, lr))
+        return outcome, Movement(
+            before, self.weights(), self._optimizer.asked(before, lr), self._optimizer.spacing
+        )
 
     def evaluate(self, rows: Sequence[Row]) -> np.ndarray:
         return self.measure(rows, "chosen", gradients=False).losses
 
     def measure(self, rows: Sequence[Row], reading: Reading, gradients: bool) -> Measurement:
-        weight = torch.ones((), device=self.machine.device) if gradients else None
+        weight = torch.full((), PROOF_WEIGHT, device=self.machine.device) if gradients else None
         self._optimizer.zero()
         with self._without_dropout():
             losses = self._read(rows, reading, weight).in_row_order()
@@ -157,7 +177,7 @@ class OneDevice:
             self._model.train()
 
     def perturbed(self) -> AbstractContextManager[None]:
-        return trainable.adapter_perturbed(self._model)
+        return adapters.perturbed(self._model)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -177,8 +197,30 @@ class OneDevice:
         weight = self._optimizer.loss_scale / sum(len(row.target_positions) for row in rows)
         return suspects.first_bad_module(self._plain, rows, weight)
 
+    def widen(self, module: str) -> bool:
+        more = widening.to_widen(self._model, self._layers, module, self.widened)
+        self._cleanup.enter_context(self._widening(self._model, more))
+        self.widened += more
+        return bool(more)
+
+    def _widening(self, model: Any, names: list[str]) -> AbstractContextManager[None]:
+        return widening.widened(model, self._layers, names)
+
     def weights(self) -> Arrays:
         return samples(trainable.trained(self._subject.model))
+
+    def memory_plan(self) -> dict[str, int]:
+        return {"budget": self._budget, "peak": self._path.plan.peak}
+
+    def follow(self, plan: dict[str, int]) -> None:
+        if plan["peak"] <= self._budget:  # the plan follows from the budget and the rows
+            self._budget = plan["budget"]
+
+    def save(self, folder: Path, weights_only: bool = False) -> None:
+        state_files.save(folder, self._optimizer, self.machine, weights_only)
+
+    def restore(self, folder: Path, weights_only: bool = False) -> None:
+        state_files.restore(folder, self._optimizer, self.machine, weights_only)
 
     def save_model(self, folder: Path, stop_token_ids: list[int]) -> None:
         loading.save(self._subject.model, folder, stop_token_ids, self._subject.resized)
@@ -187,18 +229,20 @@ class OneDevice:
         found, dtype = self._subject.found, self._subject.dtype
         names, attention = list(self._optimizer.parameters), self._model.config._attn_implementation
         self.close()
-        model = loading.load_saved(folder, self.machine.device, dtype, attention)
+        how = self._options.quantize, self._options.trust_remote_code
+        model = loading.load_saved(folder, self.machine.device, dtype, attention, *how)
         plain = PlainPath(loading.unwrapped(model), found, self.machine)
         plain.plan = memory.Plan(tokens=512)
         loaded = dict(model.named_parameters())
         weights = samples({name: loaded[name] for name in names if name in loaded})
-        return plain.losses(rows, None).in_row_order(), weights
+        with self._widening(plain.model, self.widened):
+            return plain.losses(rows, None).in_row_order(), weights
 
     def close(self) -> None:
         for name in ("_subject", "_optimizer", "_plain", "_path"):
             vars(self).pop(name, None)
-        self._free()
         self._cleanup.close()
+        self._free()
 
     def _free(self) -> None:
         gc.collect()

@@ -1,84 +1,99 @@
-"""The run folder. It never takes the place of anything."""
+"""The run folder. It never takes the place of anything, and has one writer at a time."""
 
 import json
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, fields
-from importlib.metadata import version
-from itertools import count
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
-from truetune.findings import UsageError, findings_json, strict_json
-from truetune.options import RUN_RECORD, Options
-from truetune.progress import Choice, Run, StepMetrics
-from truetune.training.saved_run import FORMAT
+from truetune.findings import Finding, UsageError, findings_json, strict_json
+from truetune.progress import Run, StepMetrics
+from truetune.training.disk import replace_text, writing
 
-REFUSAL = {"findings.json", "report.html"}
+CONFIG, METRICS, LOCK = "config.yaml", "metrics.jsonl", ".lock"
+FINDINGS, REPORT = "findings.json", "report.html"
+REFUSAL = {FINDINGS, REPORT}
 """All that a job leaves if it stops before step 1. The mended job may take that folder."""
-LIBRARIES = ("truetune", "torch", "transformers", "peft")
-
-
-def refuse_if_taken(out: str | None) -> None:
-    """Called before any slow work, so that a wrong --out costs nothing."""
-    if out is None or not (path := Path(out)).exists():
-        return
-    with writing(path):
-        free = path.is_dir() and {file.name for file in path.iterdir()} in (set(), REFUSAL)
-    if not free:
-        raise UsageError(f"{out} is not empty, and is never overwritten. Give another --out.")
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        reason = error.strerror or error
+def claimed(out: str, resuming: bool) -> Iterator[Path]:
+    """Holds `out` against other processes. The system lets go of it when this one dies."""
+    folder = Path(out)
+    _refuse_if_taken(folder, resuming)
+    with writing(folder):
+        made = list(takewhile(lambda path: not path.exists(), [folder, *folder.parents]))
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(folder / LOCK).acquire(blocking=False)
+        except Timeout:
+            raise UsageError(
+                f"Another process is writing {out}. Let it end, or give another --out."
+            ) from None
+    with held:
+        try:
+            _refuse_if_taken(folder, resuming)  # a run may have come and gone since
+            yield folder
+        finally:
+            if not holds_run(folder):
+                with suppress(OSError):
+                    (folder / LOCK).unlink()
+                    for path in made:
+                        path.rmdir()
+
+
+def holds_run(folder: Path) -> bool:
+    return (folder / CONFIG).is_file()
+
+
+def _refuse_if_taken(folder: Path, resuming: bool) -> None:
+    with writing(folder):
+        if not folder.exists() or (resuming and holds_run(folder)):
+            return
+        if not folder.is_dir():
+            raise UsageError(f"{folder} is a file, and is never overwritten. Give another --out.")
+        names = {path.name for path in folder.iterdir() if path.suffix != ".partial"} - {LOCK}
+    if names not in (set(), REFUSAL):
+        way = ", or --resume to carry that run on" if holds_run(folder) else ""
         raise UsageError(
-            f"Cannot write {path}: {reason}. Make room, or give another --out."
-        ) from None
+            f"{folder} is not empty, and is never overwritten. Give another --out{way}."
+        )
 
 
-def create(out: str | None, model: str) -> Path:
-    """Creating the metrics file claims the folder, also against a run that starts beside this."""
+def new_name(model: str) -> str:
+    """Makes a folder under runs/ that no run beside this one can be given."""
     name = re.sub(r"[^\w.-]", "-", Path(model).name) or "run"
     stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for attempt in count(1):
-        folder = Path(out or (stem if attempt == 1 else f"{stem}-{attempt}"))
-        refuse_if_taken(out)
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                (folder / "metrics.jsonl").touch(exist_ok=False)
-            except FileExistsError:
-                continue
-            (folder / "checkpoints").mkdir()
-        break
-    return folder
+    with writing(Path(stem)):
+        Path(stem).parent.mkdir(exist_ok=True)
+        for attempt in count(1):
+            with suppress(FileExistsError):
+                Path(out := stem if attempt == 1 else f"{stem}-{attempt}").mkdir()
+                break
+    return out
 
 
-def write_config(
-    folder: Path, options: Options, choices: list[Choice], record: dict[str, Any]
-) -> None:
-    """Every option as resolved; and under one key, facts about the run."""
-    values = {option.name: getattr(options, option.name) for option in fields(options)}
-    if not isinstance(values["eval"], str | float | None):
-        values["eval"] = None  # rows in memory
-    plan = {choice.name: choice.value for choice in choices}
-    values |= {name: plan.pop(name) for name in values.keys() & plan.keys()} | {"out": str(folder)}
-    versions = {library: version(library) for library in LIBRARIES}
-    values[RUN_RECORD] = {"format": FORMAT, **record, "versions": versions, "plan": plan}
+def write_config(folder: Path, values: dict[str, Any]) -> None:
     text = yaml.safe_dump(strict_json(values), sort_keys=False, allow_unicode=True)
-    _replace(folder / "config.yaml", text)
+    replace_text(folder / CONFIG, text)
 
 
 def write_findings(run: Run) -> None:
-    _replace(run.folder / "findings.json", json.dumps(findings_json(run.findings), indent=2) + "\n")
+    replace_text(run.folder / FINDINGS, json.dumps(findings_json(run.findings), indent=2) + "\n")
+
+
+def read_findings(folder: Path) -> list[Finding]:
+    try:
+        return [Finding(**f) for f in json.loads((folder / FINDINGS).read_bytes())["findings"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"Cannot read {folder / FINDINGS}: {error}. Give another --out.") from None
 
 
 def append_step(folder: Path, metrics: StepMetrics) -> None:
@@ -92,16 +107,44 @@ def append_evaluation(folder: Path, step: int, loss: float) -> None:
     _append(folder, {"step": step, "eval_loss": loss})
 
 
+def read_metrics(folder: Path) -> tuple[list[StepMetrics], dict[int, float]]:
+    """The steps, and the evaluation losses by step."""
+    steps, evaluations = [], {}
+    for line in _lines(folder):
+        if "eval_loss" in line:
+            evaluations[line["step"]] = float(line["eval_loss"])
+        elif "loss" in line:
+            numbers = {name: float(line[name]) for name in ("loss", "grad_norm")}
+            steps.append(StepMetrics(**line | numbers))
+    return steps, evaluations
+
+
+def rewind_metrics(folder: Path, step: int, evaluated: Container[int]) -> None:
+    """Forgets all that came after a checkpoint, since it will be done again."""
+    kept = (
+        line
+        for line in _lines(folder)
+        if (line["step"] <= step if "loss" in line else line["step"] in evaluated)
+    )
+    replace_text(folder / METRICS, "".join(map(_text, kept)))
+
+
+def _lines(folder: Path) -> Iterator[dict[str, Any]]:
+    """Up to a line that a kill or a full disk cut short."""
+    with suppress(FileNotFoundError, ValueError), (folder / METRICS).open("rb") as file:
+        yield from map(json.loads, file)
+
+
 def _append(folder: Path, line: dict[str, Any]) -> None:
-    path = folder / "metrics.jsonl"
-    with writing(path), path.open("a") as file:
-        file.write(json.dumps(strict_json(line)) + "\n")
+    with writing(folder / METRICS), (folder / METRICS).open("ab", buffering=0) as file:
+        size, rest = file.tell(), _text(line).encode()
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            file.truncate(size)  # half a line is not JSON
+            raise
 
 
-def _replace(path: Path, text: str) -> None:
-    """A reader, or a kill, meets the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
+def _text(line: dict[str, Any]) -> str:
+    return json.dumps(strict_json(line)) + "\n"

@@ -1,6 +1,7 @@
 """The proofs that go on while a run trains: its numbers are finite, and its curve is sound."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +25,15 @@ class Guard:
     def __init__(self, job: Job, layout: Layout, journal: Journal) -> None:
         self._job, self._layout, self._journal = job, layout, journal
         self._losses: list[float] = []
-        self._first_rows: list[Row] = []
-        self._streak = self._bad = self._next_look = 0
-        self._last_skipped: tuple[int, Outcome, list[Row]] | None = None
+        self._first_step = self._streak = self._bad = self._next_look = 0
+        self._last_skipped: tuple[int, str] | None = None
+
+    def state(self) -> dict[str, Any]:
+        """All that it has learnt of the run, which must stay fit for JSON."""
+        return {k: v for k, v in vars(self).items() if k not in ("_job", "_layout", "_journal")}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def wants_movement(self, step: int) -> bool:
         """Early, at the rate's peak, then now and again."""
@@ -34,7 +41,9 @@ class Guard:
         return step == peak_step or (step < peak_step and step == 2) or step % 500 == 0
 
     def moved(self, step: int, movement: Movement) -> None:
-        findings = weights.check_movement(movement.before, movement.after, movement.asked, step)
+        findings = weights.check_movement(
+            movement.before, movement.after, movement.asked, step, movement.spacing
+        )
         # Updates may round away while the rate warms up or decays, but not at its peak.
         at_peak = step == self._job.schedule.warmup + 1
         self._journal.require(f for f in findings if at_peak or f.code != "updates-lost")
@@ -48,7 +57,7 @@ class Guard:
             self._skipped(step, outcome, rows)
             return
         self._streak = 0
-        self._first_rows = self._first_rows or rows
+        self._first_step = self._first_step or step
         self._losses.append(outcome.loss)
         self._once(curve.check_zero(self._losses, step), curve.check_jump(self._losses, step))
         if step >= self._next_look and curve.has_risen(self._losses):
@@ -73,7 +82,7 @@ class Guard:
 
     def _stop_if_worse(self, step: int) -> float:
         """The same rows as at the first step, so that no batch's luck can raise the alarm."""
-        now = float(self._layout.evaluate(self._first_rows).mean())
+        now = float(self._layout.evaluate(self._rows_of(self._first_step)).mean())
         if curve.is_clearly_worse(now, self._losses[0]):
             raise Symptom(curve.diverged(self._losses[0], now, step))
         return now
@@ -82,17 +91,20 @@ class Guard:
         scaling = self._layout.precision == "fp16" and math.isfinite(outcome.loss)
         self._streak += 1
         self._bad += not scaling
-        self._last_skipped = step, outcome, rows
+        self._last_skipped = step, _what(outcome)
         often = self._bad >= BAD_STEPS_IN_A_ROW and self._bad > MOST_SKIPPED_SHARE * step
         if often or self._streak >= (SCALER_STEPS_IN_A_ROW if scaling else BAD_STEPS_IN_A_ROW):
-            self._stop_not_finite(step, outcome, rows)
+            self._stop_not_finite(step, _what(outcome))
         if not scaling:
             at_fault = np.flatnonzero(~np.isfinite(outcome.row_losses)).tolist() or range(len(rows))
             numbers = list(dict.fromkeys(rows[index].number for index in at_fault))
             self._once(curve.skipped(step, _what(outcome), numbers))
 
-    def _stop_not_finite(self, step: int, outcome: Outcome, rows: list[Row]) -> None:
-        raise Symptom(not_finite(self._job, self._layout, step, _what(outcome), rows))
+    def _stop_not_finite(self, step: int, what: str) -> None:
+        raise Symptom(not_finite(self._job, self._layout, step, what, self._rows_of(step)))
+
+    def _rows_of(self, step: int) -> list[Row]:
+        return next(self._job.steps(step - 1))
 
 
 class Symptom(Exception):

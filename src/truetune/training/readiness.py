@@ -1,7 +1,8 @@
 """All that comes before step 1: the data and its proof, the schedule, the model and its proof."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import islice
 
 from truetune.data.order import step_indices
@@ -9,15 +10,17 @@ from truetune.data.prepare import Prepared, prepare
 from truetune.data.rows import Row
 from truetune.data.sharing import share_saved
 from truetune.doctor import curve
-from truetune.engine import loading
+from truetune.engine import loading, quantization
 from truetune.engine.layout import Layout
 from truetune.engine.machine import choose_machine
+from truetune.engine.objectives import ClassLabel, NextToken, Objective
 from truetune.engine.one_device import OneDevice
 from truetune.engine.paths import Workload
 from truetune.engine.subject import Needs
 from truetune.findings import Finding, Stopped
 from truetune.options import Options
 from truetune.progress import Choice
+from truetune.training import remedies
 from truetune.training.data_proof import describe, prove_data
 from truetune.training.journal import Journal
 from truetune.training.path_proof import NotFinite, choose_path, proof_rows
@@ -38,24 +41,37 @@ class Job:
     schedule: Schedule
     width: int
     """The model's hidden size."""
+    objective: Objective
+    quantised_as: str | None
+    """The checkpoint's own form."""
+    memory: dict[str, int] | None = None
+    """The memory plan: the run's own, or before that the one that it is to follow."""
 
-    def steps(self) -> Iterator[list[Row]]:
+    def steps(self, done: int = 0) -> Iterator[list[Row]]:
         train, schedule = self.prepared.train, self.schedule
         order = step_indices(len(train), schedule.batch_size, self.options.seed, schedule.steps)
-        return map(train.take, order)
+        return map(train.take, islice(order, done, None))
 
     @property
     def longest(self) -> int:
         return max(self.prepared.train.longest, self.prepared.eval.longest)
 
-    def proof_rows(self) -> list[Row]:
-        length = PROOF_ROW_LENGTH[self.options.device or "cpu"]
-        return proof_rows(next(self.steps()), length, self.prepared.special_token_ids)
+    def proof_rows(self, device: str | None = None) -> list[Row]:
+        length = PROOF_ROW_LENGTH[device or self.options.device or "cpu"]
+        return proof_rows(
+            next(self.steps()), length, self.prepared.special_token_ids, self.objective.pools
+        )
 
     def load(self) -> Layout:
         """The base model, with a fresh adapter and optimiser."""
         data = self.prepared
-        needs = Needs(self.longest, data.vocab_size, data.new_token_ids, data.special_token_ids)
+        needs = Needs(
+            self.longest,
+            data.vocab_size,
+            data.new_token_ids,
+            data.special_token_ids,
+            self.objective,
+        )
         return OneDevice(
             self.model, needs, self.options, choose_machine(self.options, self.width)[0]
         )
@@ -65,10 +81,22 @@ def plan_job(model: str, data: object, options: Options, journal: Journal) -> Jo
     """Reads and proves the data. No weights are loaded."""
     journal.observer.stage("Reading the data")
     prepared = prepare(model, data, options)
-    width = loading.width(model)
+    objective: Objective = NextToken()
+    if prepared.task == "classify":
+        objective = ClassLabel(prepared.labels, prepared.tokenizer.pad_token_id)
+    outline = loading.Checkpoint(model, objective, options.trust_remote_code).outline()
+    width = outline.get_input_embeddings().embedding_dim
     train = prepared.train
     schedule, timing = plan_schedule(options, len(train), train.tokens, width)
-    job = Job(model, options, prepared, schedule, width)
+    job = Job(
+        model,
+        options,
+        prepared,
+        schedule,
+        width,
+        objective,
+        quantization.of_checkpoint(outline.config),
+    )
     saved = share_saved(islice(job.steps(), STEPS_LOOKED_AT))
     journal.report.data = describe(prepared) | {"shared_share": saved}
     journal.observer.described(journal.report.data)
@@ -83,39 +111,48 @@ def plan_job(model: str, data: object, options: Options, journal: Journal) -> Jo
 
 
 def make_ready(job: Job, journal: Journal) -> Layout:
-    """Loads the model and proves a path for it. Settles the job's device and precision."""
+    """Loads the model and proves a path for it. Settles the options that were left to the job."""
     asked = job.options
-    machine, choices = choose_machine(asked, job.width)
-    job.options = replace(asked, device=choices[0].value, precision=machine.precision)
-    try:
-        layout = _proved_layout(job, journal)
-    except Stopped as stopped:
-        if asked.precision or stopped.findings[-1].code != "activation-overflow":
-            raise
-        module = stopped.findings[-1].evidence["module"]
-        choices[1] = Choice("precision", "fp32", f"{module} overflows in fp16")
-        job.options = replace(job.options, precision="fp32")
-        layout = _proved_layout(job, journal)
-    journal.chose(choices)
+    choices = [
+        *choose_machine(asked, job.width)[1],
+        *remedies.first_choices(asked, job.quantised_as),
+    ]
+    while True:
+        job.options = remedies.applied(asked, choices)
+        try:
+            layout = _proved_layout(job, journal, may_widen=asked.precision is None)
+            break
+        except Stopped as stopped:
+            if not (more := remedies.remedy(asked, job.options, stopped.findings[-1])):
+                raise
+        choices += more
+    if layout.widened and not asked.fp32_modules:
+        choices.append(Choice("fp32_modules", layout.widened, "the model overflows in fp16"))
+        job.options = remedies.applied(asked, choices)
+    journal.chose(list({choice.name: choice for choice in choices}.values()))
     return layout
 
 
-def _proved_layout(job: Job, journal: Journal) -> Layout:
+def _proved_layout(job: Job, journal: Journal, may_widen: bool) -> Layout:
     journal.observer.stage("Loading the weights")
     layout, rows = job.load(), job.proof_rows()
-    try:
-        journal.observer.stage("Proving the loss")
-        workload = Workload(
-            list(islice(job.steps(), STEPS_LOOKED_AT)), job.schedule.steps, job.longest
-        )
-        try:
-            choose_path(layout, rows, workload, job.options, journal)
-        except NotFinite as what:
-            raise Stopped(not_finite(job, layout, 0, str(what), rows)) from None
-    except BaseException:
-        layout.close()
-        raise
-    return layout
+    if job.memory:
+        layout.follow(job.memory)
+    steps = list(islice(job.steps(), STEPS_LOOKED_AT))
+    workload = Workload(steps, job.schedule.steps, job.longest)
+    journal.observer.stage("Proving the loss")
+    with ExitStack() as on_failure:
+        on_failure.callback(layout.close)
+        while True:
+            try:
+                choose_path(layout, rows, workload, job.options, journal)
+                on_failure.pop_all()
+                return layout
+            except NotFinite as what:
+                finding = not_finite(job, layout, 0, str(what), rows)
+            overflow = may_widen and finding.code == "activation-overflow"
+            if not (overflow and layout.widen(finding.evidence["module"])):
+                raise Stopped(finding)
 
 
 def not_finite(job: Job, layout: Layout, step: int, what: str, rows: list[Row]) -> Finding:
