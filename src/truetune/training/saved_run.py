@@ -21,6 +21,8 @@ class SavedRun:
     """As resolved."""
     record: dict[str, Any]
     """Facts about the run: `model`, `data`, `fingerprint`, `versions` and `plan`."""
+    weights: str = "model"
+    """The folder of the model to use: `model`, or `best`."""
 
     @property
     def base(self) -> str:
@@ -28,16 +30,17 @@ class SavedRun:
 
     @property
     def model_dir(self) -> Path:
-        if not (folder := self.folder / "model").is_dir():
+        if not (folder := self.folder / self.weights).is_dir():
             raise UsageError(f"{self.folder} has no model: the run stopped or is not over yet.")
         return folder
 
 
 def open_run(run: str | os.PathLike[str] | Run) -> SavedRun:
-    """Takes a run's folder, its `model` folder, or what `train` returned."""
+    """Takes a run's folder, its `model` or `best` folder, or what `train` returned."""
     folder = run.folder if isinstance(run, Run) else Path(run)
-    if folder.name == "model" and not (folder / "config.yaml").exists():
-        folder = folder.parent
+    weights = "model"
+    if folder.name in ("model", "best") and not (folder / "config.yaml").exists():
+        folder, weights = folder.parent, folder.name
     config = folder / "config.yaml"
     try:
         record = dict(yaml.safe_load(config.read_bytes())[RUN_RECORD])
@@ -46,4 +49,4 @@ def open_run(run: str | os.PathLike[str] | Run) -> SavedRun:
         raise UsageError(f"{folder} is not a run folder: it has no run's config.yaml.") from None
     if written_as > FORMAT:
         raise UsageError(f"{folder} was written by a newer truetune. Upgrade to open it.")
-    return SavedRun(folder, Options.gather(config), record)
+    return SavedRun(folder, Options.gather(config), record, weights)
