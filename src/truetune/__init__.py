@@ -1,11 +1,14 @@
 """Fine-tune language models fast, on a loss that is proved right."""
 
-from truetune.api import check, show, train
+from truetune.api import check, explain, export, show, train
+from truetune.exporting.result import Export
 from truetune.findings import Finding, Stopped, TruetuneError, UsageError
 from truetune.options import Options
-from truetune.progress import Report, Run
+from truetune.progress import Explanation, Report, Run
 
 __all__ = [
+    "Explanation",
+    "Export",
     "Finding",
     "Options",
     "Report",
@@ -14,6 +17,8 @@ __all__ = [
     "TruetuneError",
     "UsageError",
     "check",
+    "explain",
+    "export",
     "show",
     "train",
 ]

@@ -81,7 +81,7 @@ def curve(
 ) -> Curve:
     """`values` by step. A long run is thinned, but points keep their range: no spike is lost."""
     x = Axis(0, max(last_step, 1), whole=True)
-    y = _axis_for([value for value in values.values() if math.isfinite(value)], log)
+    y = axis_for([value for value in values.values() if math.isfinite(value)], log)
     steps = sorted(values)
     size = math.ceil(len(steps) / MOST_POINTS) or 1
     points: list[Point | None] = []
@@ -108,7 +108,7 @@ def histogram(edges: Sequence[float], counts: Sequence[int]) -> Histogram:
     return Histogram(x, y, bars)
 
 
-def _axis_for(values: Sequence[float], log_allowed: bool) -> Axis:
+def axis_for(values: Sequence[float], log_allowed: bool) -> Axis:
     low, high = min(values, default=0), max(values, default=0)
     if log_allowed and 0 < low * LOG_SCALE_FROM < high:
         return Axis(low / 1.5, high * 1.5, log=True)

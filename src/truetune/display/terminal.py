@@ -16,6 +16,23 @@ STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 LABEL_WIDTH = 15
 
 
+def finding_lines(screen: Screen, finding: Finding) -> list[Text]:
+    label = text(f"{finding.severity}[{finding.code}]: ", STYLES[finding.severity])
+    details = {
+        "evidence": wording.evidence(finding),
+        "confirmed": "by an experiment" if finding.confirmed else "",
+        "help": finding.fix,
+    }
+    return [
+        screen.hang(Text(), Text.assemble(label, text(finding.message, "bold"))),
+        *(
+            screen.hang(Text(f"  {name}: ", "cyan"), text(detail))
+            for name, detail in details.items()
+            if detail
+        ),
+    ]
+
+
 class Terminal(Observer):
     """As a context, it leaves the terminal tidy and shows any finding that stopped the job."""
 
@@ -59,20 +76,7 @@ class Terminal(Observer):
         self._shown.append(finding)
         if finding.severity == "error":
             self._close_gauge()
-        label = text(f"{finding.severity}[{finding.code}]: ", STYLES[finding.severity])
-        details = {
-            "evidence": wording.evidence(finding),
-            "confirmed": "by an experiment" if finding.confirmed else "",
-            "help": finding.fix,
-        }
-        self._say(
-            self._screen.hang(Text(), Text.assemble(label, text(finding.message, "bold"))),
-            *(
-                self._screen.hang(Text(f"  {name}: ", "cyan"), text(detail))
-                for name, detail in details.items()
-                if detail
-            ),
-        )
+        self._say(*finding_lines(self._screen, finding))
 
     def failed(self, problem: str) -> None:
         """A wrong call or unreadable input."""

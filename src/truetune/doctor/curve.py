@@ -1,6 +1,7 @@
 """Symptoms in a loss curve, and what an experiment with the rate says of their cause."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,11 @@ WINDOW = 10
 
 def is_clearly_worse(loss: float, before: float) -> bool:
     return not loss <= 1.1 * before + 0.1
+
+
+def far_above(level: Any) -> Any:
+    """The loss that counts as a jump from a level, or from each of an array of them."""
+    return 2 * level + 0.5
 
 
 def has_risen(losses: Sequence[float]) -> bool:
@@ -41,7 +47,7 @@ def check_jump(losses: Sequence[float], step: int) -> Finding | None:
     if len(losses) < 3 * WINDOW:
         return None
     earlier, recent = np.median(losses[-3 * WINDOW : -WINDOW]), min(losses[-WINDOW:])
-    if recent <= 2 * earlier + 0.5:
+    if recent <= far_above(earlier):
         return None
     return Finding(
         code="loss-spikes",
@@ -55,16 +61,22 @@ def check_jump(losses: Sequence[float], step: int) -> Finding | None:
 
 def is_flat(losses: Sequence[float]) -> bool:
     """No fall beyond the noise, from the first quarter of the curve, or its start, to the last."""
-    quarter = len(losses) // 4
-    if quarter < WINDOW // 2:
-        return False
-    last = np.array(losses[-quarter:])
-    noise = np.diff(losses).std() / 2**0.5
-    for count in (1, WINDOW // 2, quarter):
-        fall = np.mean(losses[:count]) - last.mean()
-        if fall > 2 * noise * (1 / count + 1 / quarter) ** 0.5 and fall > 1e-3 * last.mean():
-            return False
-    return True
+    return len(losses) // 4 >= WINDOW // 2 and not has_fallen(losses, 1e-3)
+
+
+def noise(losses: Sequence[float]) -> float:
+    return float(np.diff(losses).std() / 2**0.5)
+
+
+def has_fallen(losses: Sequence[float], least: float) -> bool:
+    """By more than the noise, and by more than the share `least` of where the curve ends."""
+    quarter = max(len(losses) // 4, 1)
+    last = np.mean(losses[-quarter:])
+    for count in (1, min(WINDOW // 2, quarter), quarter):
+        fall = np.mean(losses[:count]) - last
+        if fall > 2 * noise(losses) * (1 / count + 1 / quarter) ** 0.5 and fall > least * last:
+            return True
+    return False
 
 
 def flat(losses: Sequence[float], step: int) -> Finding:
@@ -109,7 +121,7 @@ def not_finite(
         message=f"The {what} is not finite {f'at step {step}' if step else 'before any training'}."
         f"{origin} No such step reached the weights.",
         evidence={"step": step, "module": module, "rows": rows},
-        fix="The model overflows in fp16: pass --precision bf16 or fp32."
+        fix="The model overflows in fp16: leave --precision out, or pass bf16 or fp32."
         if fp16
         else "Check the model's weights for NaN, remove those rows, or pass --precision fp32.",
     )

@@ -1,0 +1,1 @@
+"""Training logs of any tool: reading them, and what they show."""
