@@ -7,7 +7,7 @@ import torch
 
 import tiny
 from truetune.data.rows import Row
-from truetune.engine import loading, trainable
+from truetune.engine import adapters, loading, trainable
 from truetune.engine.fast import Accelerators, FastPath
 from truetune.engine.folding import Folding
 from truetune.engine.machine import Machine
@@ -43,7 +43,7 @@ def subject(family="llama", method="lora", options=None, **changes):
     found = survey(model, longest=1000)
     if method == "lora":
         options = Options(**{"rank": 4, "alpha": 6} | (options or {}))
-        model = loading.unwrapped(trainable.add_adapter(model, found, options, [])[0])
+        model = loading.unwrapped(adapters.add_adapter(model, found, options)[0])
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.05)

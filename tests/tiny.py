@@ -2,7 +2,12 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCAB = 272
@@ -81,6 +86,32 @@ def model(family="llama", **changes):
             if name.endswith("bias"):  # at zero, a dropped bias would go unseen
                 parameter.normal_(std=0.1)
     return built
+
+
+def vision_wrapper(family):
+    """A text model inside a vision wrapper: gemma3 or qwen3_5."""
+    tower = {
+        "gemma3": {
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 28,
+            "patch_size": 14,
+        },
+        "qwen3_5": {
+            "depth": 1,
+            "num_heads": 2,
+            "out_hidden_size": 32,
+            "num_position_embeddings": 4,
+        },
+    }[family]
+    config = AutoConfig.for_model(
+        family,
+        text_config=SHAPE | FAMILIES[f"{family}_text"],
+        vision_config={"hidden_size": 16, "intermediate_size": 16, **tower},
+        **({"mm_tokens_per_image": 4} if family == "gemma3" else {}),
+    )
+    torch.manual_seed(0)
+    return AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
 
 
 def save(folder, family="llama", chat_template=CHATML, **changes):

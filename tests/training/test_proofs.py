@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import tiny
 from training_kit import SUMS, check, chosen, codes, stopping_finding, train
 from truetune.engine import attention, fast, folding, loading, one_device, subject
-from truetune.engine.optimizer import Optimizer
+from truetune.engine.optimizer import AdamW
 from truetune.engine.tree import Tree
 
 
@@ -39,7 +39,7 @@ def with_weights(folder, change, **changes):
 def test_a_data_fault_stops_the_job_before_any_weights_load(
     llama, tmp_path, monkeypatch, data, options, code, way_on
 ):
-    monkeypatch.delattr(loading, "load_base")
+    monkeypatch.delattr(loading.Checkpoint, "load")
     finding = stopping_finding(llama, tmp_path / "run", data, **options)
     assert (finding.code, way_on in finding.fix) == (code, True)
     assert code in (tmp_path / "run" / "findings.json").read_text()
@@ -152,15 +152,15 @@ def test_a_lasting_non_finite_loss_names_the_module_and_the_rows(poisoned, tmp_p
 
 def test_an_optimiser_that_holds_other_tensors_is_caught(llama, tmp_path, monkeypatch):
     def on_copies(parameters, **options):
-        Optimizer(parameters, **options)
-        optimizer = Optimizer(
+        AdamW(parameters, **options)
+        optimizer = AdamW(
             {n: torch.nn.Parameter(p.clone()) for n, p in parameters.items()}, **options
         )
         for copy, parameter in zip(optimizer.parameters.values(), parameters.values(), strict=True):
             parameter.grad = copy.grad
         return optimizer
 
-    monkeypatch.setattr(one_device, "Optimizer", on_copies)
+    monkeypatch.setattr(one_device, "AdamW", on_copies)
     assert stopping_finding(llama, tmp_path / "run").code == "weights-not-updated"
 
 

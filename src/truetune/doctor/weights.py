@@ -21,18 +21,24 @@ def check_gradients(gradients: Arrays, fix: str) -> Iterator[Finding]:
         )
 
 
-def check_movement(before: Arrays, after: Arrays, asked: Arrays, step: int) -> Iterator[Finding]:
-    """`before` and `after` are read from the model, and `asked` from the optimiser's state."""
+def check_movement(
+    before: Arrays, after: Arrays, asked: Arrays, step: int, spacing: float = 2**-23
+) -> Iterator[Finding]:
+    """`before` and `after` are read from the model, and `asked` from the optimiser's state.
+
+    `spacing` is that between the values that a weight can take, relative to its size.
+    """
     astray, wanted, lost = [], 0.0, 0.0
     for name, old in before.items():
         if name not in asked:
             astray.append(name)
             continue
-        moved, rounding = after[name] - old, 4 * np.spacing(np.abs(old).astype(np.float32))
+        moved, rounding = after[name] - old, 4 * spacing * (np.abs(old) + np.abs(asked[name]))
         if (np.abs(moved - asked[name]) > rounding + 0.01 * np.abs(asked[name])).any():
             astray.append(name)
         wanted += np.abs(asked[name]).sum()
-        lost += np.abs(asked[name][moved == 0]).sum()
+        # Signed, since stochastic rounding makes up in a few weights what it loses in the rest.
+        lost += ((asked[name] - moved) * np.sign(asked[name])).sum()
     if astray:
         yield Finding(
             code="weights-not-updated",
@@ -60,10 +66,11 @@ def check_saved(
 ) -> Iterator[Finding]:
     """Each side is some targets' losses and a sample of every trained tensor."""
     gap = loss_gap(loaded[0], trained[0])
+    # The stock libraries load a head in the base model's precision.
     changed = [
         name
         for name, kept in trained[1].items()
-        if not np.array_equal(loaded[1].get(name, ()), kept)
+        if name not in loaded[1] or not np.allclose(loaded[1][name], kept, rtol=2**-8, atol=1e-7)
     ]
     if changed or gap > allowed:
         yield Finding(

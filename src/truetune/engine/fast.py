@@ -83,7 +83,7 @@ class FastPath(Path):
             with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
                 self._forward_only(min(wanted, 4096))
         width = self.machine.dtype.itemsize
-        head = self._vocabulary * (2 * width if self.using.compiled else 2 * width + 12)
+        head = self.found.outputs * (2 * width if self.using.compiled else 2 * width + 12)
         costs = self._costs(state_bytes, token=0, head=head)
         longest, chunk = workload.longest, HEAD_CHUNK[self.machine.device.type]
         self.plan = memory.plan(costs, budget, longest, wanted, min(chunk, max(wanted, longest)))
@@ -192,7 +192,8 @@ class FastPath(Path):
 
         def take(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
             taken.append(args[0].squeeze(0))
-            return (args[0][:, :0].detach(),)
+            # The head gets no position to work on, unless the model has to pick one.
+            return (args[0].detach() if self.found.objective.pools else args[0][:, :0].detach(),)
 
         head = self.model.get_submodule(self.found.head)
         with head.register_forward_pre_hook(take), self.machine.autocast():

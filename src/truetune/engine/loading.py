@@ -1,23 +1,31 @@
-"""Models from and to disk, by the stock libraries. No remote code runs."""
+"""Models from and to disk, by the stock libraries."""
 
 import logging
+import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
+from truetune.engine import quantization
+from truetune.engine.objectives import ClassLabel, NextToken, Objective
 from truetune.findings import Finding, Stopped, UsageError
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """What matters in transformers' reports is checked and said by `load_base`."""
+def quiet() -> Iterator[None]:
+    """What matters in the libraries' reports is checked, and said, by the callers."""
     level, bars = (
         transformers_logging.get_verbosity(),
         transformers_logging.is_progress_bar_enabled(),
@@ -25,58 +33,97 @@ def _quiet() -> Iterator[None]:
     transformers_logging.set_verbosity(logging.ERROR)
     transformers_logging.disable_progress_bar()
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):
+            yield
     finally:
         transformers_logging.set_verbosity(level)
         if bars:
             transformers_logging.enable_progress_bar()
 
 
-def outline(name: str) -> Any:
-    """The model with no weights behind it, to size the job before anything is loaded."""
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        with _quiet(), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
-        raise UsageError(f"{name} is not a causal language model: {reason}") from None
+@dataclass(frozen=True)
+class Checkpoint:
+    """A Hub name or a folder, and what it is to be loaded as."""
+
+    name: str
+    objective: Objective = field(default_factory=NextToken)
+    trust_remote_code: bool = False
+
+    def config(self) -> Any:
+        config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+        self.objective.configure(config)
+        return config
+
+    def outline(self) -> Any:
+        """The model with no weights behind it, to size a job before anything is loaded."""
+        try:
+            with quiet():
+                config = self.config()
+                with torch.device("meta"):
+                    build = self.objective.auto_class(config).from_config
+                    return build(config, trust_remote_code=self.trust_remote_code)
+        except (OSError, ValueError) as error:
+            reason = str(error).splitlines()[0]
+            raise UsageError(f"{self.name} is not {self.objective.description}: {reason}") from None
+
+    def load(
+        self, device: torch.device, dtype: torch.dtype, quantize: str = "none", **arguments: Any
+    ) -> tuple[Any, list[str]]:
+        """The model, and the modules of a new head, for which the checkpoint has no weights."""
+        outline, objective = self.outline(), self.objective
+        outside = [
+            name for name, child in outline.named_children() if child is not outline.base_model
+        ]
+        try:
+            with quiet():
+                config = self.config()
+                model, info = objective.auto_class(config).from_pretrained(
+                    # An adapter records its base's name, which has to work from any folder.
+                    str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name,
+                    config=config,
+                    dtype=dtype,
+                    device_map=device,
+                    trust_remote_code=self.trust_remote_code,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                    **quantization.arguments(config, quantize, dtype, [*outside, "pooler"]),
+                    **arguments,
+                )
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
+            raise UsageError(f"Cannot load the weights of {self.name}: {error}") from None
+        quantization.settle(model, dtype)
+        absent = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+        new = {key for key in absent if key.split(".")[0] in outside or ".pooler." in key}
+        if lacking := sorted(absent - new if objective.pools else absent):
+            raise _weights_missing(self.name, lacking)
+        return model, sorted({key.rpartition(".")[0] for key in new})
 
 
-def width(name: str) -> int:
-    """The hidden size."""
-    return int(outline(name).get_input_embeddings().embedding_dim)
-
-
-def load_base(name: str, device: torch.device, dtype: torch.dtype, vocab_size: int) -> Any:
-    # An adapter records its base's name, which has to work from any folder.
-    source = str(Path(name).resolve()) if Path(name).is_dir() else name
-    try:
-        with _quiet():
-            model, info = AutoModelForCausalLM.from_pretrained(
-                source,
-                dtype=dtype,
-                device_map=device,
-                trust_remote_code=False,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
-            if vocab_size > model.get_input_embeddings().num_embeddings:
-                model.resize_token_embeddings(vocab_size)
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UsageError(f"Cannot load the weights of {name}: {error}") from None
-    if absent := sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}):
-        raise Stopped(
-            Finding(
-                code="weights-missing",
-                severity="error",
-                message=f"{name} has no weights of the right shape for {len(absent)} of the "
-                "model's tensors, which would start as noise.",
-                evidence={"tensors": absent[:5]},
-                fix="Name a complete checkpoint of a causal language model, whose config.json "
-                "belongs to its weights.",
-            )
+def _weights_missing(name: str, tensors: list[str]) -> Stopped:
+    return Stopped(
+        Finding(
+            code="weights-missing",
+            severity="error",
+            message=f"{name} has no weights of the right shape for {len(tensors)} of the model's "
+            "tensors, which would start as noise.",
+            evidence={"tensors": tensors[:5]},
+            fix="Name a complete checkpoint, whose config.json belongs to its weights.",
         )
+    )
+
+
+def grow_embeddings(model: Any, rows: int) -> bool:
+    if grows := rows > model.get_input_embeddings().num_embeddings:
+        with quiet():
+            model.resize_token_embeddings(rows)
+    return bool(grows)
+
+
+def load_base(
+    name: str, device: torch.device, dtype: torch.dtype, vocab_size: int, quantize: str = "none"
+) -> Any:
+    model = Checkpoint(name).load(device, dtype, quantize)[0]
+    grow_embeddings(model, vocab_size)
     return model
 
 
@@ -86,25 +133,58 @@ def unwrapped(model: Any) -> Any:
 
 
 def save(model: Any, folder: Path, stop_token_ids: list[int], resized: bool) -> None:
-    generation = unwrapped(model).generation_config
+    base = unwrapped(model)
+    if generates := base.can_generate():
+        _prepare_generation(base.generation_config, stop_token_ids)
+    with quiet():
+        if base is model:
+            model.save_pretrained(folder)
+            for name in PROCESSOR_FILES:  # a vision wrapper is served only with these
+                if file := cached_file(
+                    base.name_or_path, name, _raise_exceptions_for_missing_entries=False
+                ):
+                    shutil.copyfile(file, folder / name)
+        else:
+            model.save_pretrained(folder, save_embedding_layers=resized)
+            # An adapter's own config has no place for stop tokens or label names.
+            (base.generation_config if generates else base.config).save_pretrained(folder)
+
+
+def _prepare_generation(generation: Any, stop_token_ids: list[int]) -> None:
     known = generation.eos_token_id
     known = [] if known is None else [known] if isinstance(known, int) else known
     generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *known])) or None
     if not generation.do_sample:
         # Many checkpoints carry sampling settings that transformers then refuses to save.
         generation.update(temperature=None, top_p=None, top_k=None, min_p=None, typical_p=None)
-    with _quiet():
-        if isinstance(model, PeftModel):
-            model.save_pretrained(folder, save_embedding_layers=resized)
-            generation.save_pretrained(folder)
-        else:
-            model.save_pretrained(folder)
 
 
-def load_saved(folder: Path, device: torch.device, dtype: torch.dtype, attention: str) -> Any:
+def saved_objective(folder: Path) -> Objective:
+    if (folder / "generation_config.json").exists():
+        return NextToken()
+    config = PreTrainedConfig.get_config_dict(folder)[0]
+    labels = [config["id2label"][str(index)] for index in range(len(config["id2label"]))]
+    return ClassLabel(labels, config["pad_token_id"])
+
+
+def load_saved(
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    attention: str | None,
+    quantize: str = "none",
+    trust_remote_code: bool = False,
+) -> Any:
+    """A run's `model` folder. `quantize` is how its base was held in training."""
     adapter = (folder / "adapter_config.json").exists()
-    loader = AutoPeftModelForCausalLM if adapter else AutoModelForCausalLM
-    with _quiet():
-        return loader.from_pretrained(
-            str(folder), dtype=dtype, device_map=device, attn_implementation=attention
-        )
+    name = (
+        PeftConfig.from_pretrained(str(folder)).base_model_name_or_path if adapter else str(folder)
+    )
+    checkpoint = Checkpoint(name, saved_objective(folder), trust_remote_code)
+    model = checkpoint.load(device, dtype, quantize, attn_implementation=attention)[0]
+    if not adapter:
+        return model
+    with quiet():
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        grow_embeddings(model, len(tokenizer))
+        return PeftModel.from_pretrained(model, str(folder), torch_device=str(device))

@@ -74,10 +74,13 @@ class Machine:
 def choose_machine(options: Options, width: int) -> tuple[Machine, list[Choice]]:
     """`width` is the model's hidden size."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
-    kind = options.device or next(name for name, there in present.items() if there)
+    best = next(name for name, there in present.items() if there)
+    kind: str = options.device or best
     if not present[kind]:
         raise UsageError(f"torch finds no {kind} device here. Leave --device out, or pass cpu.")
-    device = torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None)
+    device = (
+        torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    )
     about = torch.cuda.get_device_name(device) if kind == "cuda" else "the fastest device here"
     precision, why = _fastest_precision(device, width)
     return Machine(device, options.precision or precision), [

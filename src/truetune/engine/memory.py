@@ -69,7 +69,8 @@ def does_not_fit(needed: int, budget: int, longest: int) -> Stopped:
             f"{budget / GIB:.3g} GiB to use.",
             evidence={"needed_bytes": needed, "available_bytes": budget, "longest_row": longest},
             fix="Raise --max-memory or free the device; or need less, with --method lora, "
-            "--precision bf16, a smaller model, or a lower --max-length and --overlong drop.",
+            "--quantize 4bit or, for --method full, --optimizer adamw-8bit (both need "
+            "bitsandbytes), a smaller model, or a lower --max-length with --overlong drop.",
         )
     )
 

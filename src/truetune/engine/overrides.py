@@ -20,7 +20,7 @@ class StandIn(nn.Module):
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
-        self.original = original
+        self.original: Any = original
 
     def __getattr__(self, name: str) -> Any:
         try:

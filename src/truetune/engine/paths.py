@@ -88,11 +88,7 @@ class Path(ABC):
             head=head,
         )
 
-    @property
-    def _vocabulary(self) -> int:
-        return len(self.model.get_submodule(self.found.head).weight)
-
 
 def filler_row(tokens: int) -> Row:
-    """Reads `tokens` tokens, each of which predicts a target."""
-    return Row(np.full(tokens + 1, 3, np.int32), np.ones(tokens + 1, bool))
+    """Reads `tokens` tokens, each of which predicts a target. The last is a valid class too."""
+    return Row(np.array([3] * tokens + [0], np.int32), np.ones(tokens + 1, bool))

@@ -1,6 +1,5 @@
 """The plain path: the unmodified transformers model on padded rows. The reference and fallback."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from truetune.data.rows import Row
 from truetune.engine import memory
 from truetune.engine.layers import layer_forwards
+from truetune.engine.objectives import Batch
 from truetune.engine.overrides import forwards
 from truetune.engine.paths import Losses, Path, Workload, filler_row
 from truetune.engine.tree import Indices
@@ -38,7 +38,7 @@ class PlainPath(Path):
         scores = 0
         if config._attn_implementation == "eager":  # it keeps every score, twice
             scores = 8 * getattr(config, "num_attention_heads", 0) * workload.longest
-        costs = self._costs(state_bytes, token=16 * self._vocabulary, head=0, scores=scores)
+        costs = self._costs(state_bytes, token=16 * self.found.outputs, head=0, scores=scores)
         padded = max(len(rows) * max(len(row.ids) for row in rows) for rows in workload.steps)
         wanted = min(padded, ENOUGH_TOKENS[self.machine.device.type])
         self.plan = memory.plan(costs, budget, workload.longest, wanted, 0)
@@ -66,33 +66,22 @@ class PlainPath(Path):
             del live[:count]
 
     def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Indices]:
-        outputs, owners, columns, targets = self._call(rows)
-        logits = outputs.logits[owners, columns].float()
-        losses = F.cross_entropy(logits, targets, reduction="none")
+        batch = self.found.objective.batch(self.model, rows)
+        outputs, targets = (
+            self._call(batch),
+            torch.from_numpy(batch.targets).to(self.machine.device),
+        )
+        losses = F.cross_entropy(outputs.logits[batch.where].float(), targets, reduction="none")
         if self.found.balances_router:
             # Row by row, and weighted by the row's targets, so that no cut of a step changes it.
-            losses = (
-                losses + self.model.config.get_text_config().router_aux_loss_coef * outputs.aux_loss
-            )
-        return losses, owners
+            share = self.model.config.get_text_config().router_aux_loss_coef
+            losses = losses + share * outputs.aux_loss
+        return losses, batch.where[0]
 
-    def _call(self, rows: Sequence[Row]) -> tuple[Any, Indices, Indices, Tensor]:
-        """The outputs, and for each target its row, its column of the logits and its token."""
-        ids, mask = np.zeros((2, len(rows), max(len(row.ids) for row in rows)), np.int64)
-        is_target = np.zeros(ids.shape, bool)
-        for index, row in enumerate(rows):
-            ids[index, : len(row.ids)], mask[index, : len(row.ids)] = row.ids, 1
-            ids[index, len(row.ids) :] = row.ids[-1]
-            is_target[index, row.target_positions] = True
-        owners, at = is_target.nonzero()
-        inputs, columns = {"input_ids": ids, "attention_mask": mask}, at - 1
-        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            inputs["logits_to_keep"], columns = np.unique(columns, return_inverse=True)
-        device = self.machine.device
+    def _call(self, batch: Batch) -> Any:
+        inputs = {k: torch.from_numpy(v).to(self.machine.device) for k, v in batch.inputs.items()}
         with self.machine.autocast():
-            tensors = {name: torch.from_numpy(value).to(device) for name, value in inputs.items()}
-            outputs = self.model(**tensors, use_cache=False)
-        return outputs, owners, columns, torch.from_numpy(ids[owners, at]).to(device)
+            return self.model(**inputs, use_cache=False)
 
     def _forward_only(self, tokens: int) -> object:
-        return self._call([filler_row(tokens - 1)])
+        return self._call(self.found.objective.batch(self.model, [filler_row(tokens - 1)]))

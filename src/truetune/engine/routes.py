@@ -31,6 +31,8 @@ def quick_to_start(model: Any, found: Survey, machine: Machine) -> Iterator[Acce
 def tuned(using: Accelerators, model: Any, workload: Workload) -> Iterator[Accelerators]:
     """What a run that is long enough adds to a proved path. Both need the Triton attention."""
     if using.tiled and workload.step_count >= FEWEST_STEPS_TO_TUNE:
-        if model.num_parameters() >= FEWEST_WEIGHTS_TO_COMPILE:
+        # 8-bit layers look for outliers on the host, which the compiler cannot follow.
+        traceable = not getattr(model, "is_loaded_in_8bit", False)
+        if traceable and model.num_parameters() >= FEWEST_WEIGHTS_TO_COMPILE:
             yield replace(using, compiled=True, graphed=True)
         yield replace(using, graphed=True)

@@ -10,10 +10,17 @@ from torch import Tensor
 SAMPLE = 512
 
 
+def sample_stride(tensor: Tensor) -> int:
+    return tensor.numel() // SAMPLE | 1  # an odd stride visits every column
+
+
+def sample(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten()[:: sample_stride(tensor)]
+
+
 def samples(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    """A spread of each tensor's values. An odd stride visits every column."""
-    flat = {name: tensor.detach().flatten() for name, tensor in tensors.items()}
-    return _fetched({name: values[:: len(values) // SAMPLE | 1] for name, values in flat.items()})
+    """A spread of each tensor's values."""
+    return fetched({name: sample(tensor) for name, tensor in tensors.items()})
 
 
 def projections(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -26,11 +33,11 @@ def projections(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
         if (width := tall.shape[-1] if tall.dim() > 1 else 0) and width not in vectors:
             generator = torch.Generator().manual_seed(width)
             vectors[width] = torch.randn(width, generator=generator).to(tensor.device)
-        projected[name] = (tall @ vectors[width] if width else tall).flatten()
-    return _fetched(projected)
+        projected[name] = (tall @ vectors[width].to(tall.dtype) if width else tall).flatten()
+    return fetched(projected)
 
 
-def _fetched(vectors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+def fetched(vectors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     """In one transfer."""
     if not vectors:
         return {}

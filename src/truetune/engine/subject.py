@@ -1,15 +1,20 @@
 """The model of a job, loaded and made ready to train."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from truetune.engine import loading, memory, trainable
+from truetune.engine import adapters, loading, memory, quantization, trainable
 from truetune.engine.machine import Machine
+from truetune.engine.objectives import NextToken, Objective
 from truetune.engine.survey import Survey, survey
 from truetune.options import Options
 from truetune.progress import Choice
+
+# A trained weight brings a gradient and two moments.
+BYTES_PER_TRAINED_WEIGHT = {"adamw": 16, "adamw-8bit": 6}
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class Needs:
     vocab_size: int
     new_token_ids: list[int]
     special_token_ids: list[int]
+    objective: Objective = field(default_factory=NextToken)
 
 
 @dataclass(frozen=True)
@@ -36,16 +42,21 @@ class Subject:
 def load_subject(
     name: str, needs: Needs, options: Options, machine: Machine, budget: int
 ) -> Subject:
+    """`options.quantize` and `options.optimizer` are settled by now."""
     full = options.method == "full"
-    dtype = torch.float32 if full else machine.dtype
-    outline = loading.outline(name)
-    # A trained weight brings a gradient and two moments.
-    least = outline.num_parameters() * dtype.itemsize * (4 if full else 1)
+    dtype = machine.dtype if not full or options.optimizer == "adamw-8bit" else torch.float32
+    checkpoint = loading.Checkpoint(name, needs.objective, options.trust_remote_code)
+    outline = checkpoint.outline()
+    least = outline.num_parameters() * BYTES_PER_TRAINED_WEIGHT[options.optimizer]
+    if not full:
+        head = needs.objective.head(outline)
+        least = quantization.weight_bytes(outline, head, options.quantize, dtype)
     if least > budget:
         raise memory.does_not_fit(least, budget, needs.longest)
 
-    model = loading.load_base(name, machine.device, dtype, needs.vocab_size)
-    found = survey(model, needs.longest)
+    model, new_modules = checkpoint.load(machine.device, dtype, options.quantize)
+    resized = loading.grow_embeddings(model, needs.vocab_size)
+    found = survey(model, needs.longest, needs.objective)
     if found.attention_capped:  # transformers' default attention leaves the cap out
         model.set_attn_implementation("eager")
     if full:
@@ -56,14 +67,19 @@ def load_subject(
     else:
         unlearned = trainable.unlearned_tokens(model, needs.special_token_ids)
         tokens = sorted({*needs.new_token_ids, *unlearned})
-        model, choices = trainable.add_adapter(model, found, options, tokens)
-        if tokens:
-            choices.append(Choice("trained tokens", tokens, "the base model never learnt them"))
-        found.random |= options.dropout > 0
+        model, choices = adapters.add_adapter(model, found, options, tokens, new_modules)
+        choices += _experts(model, options)
     model.train()
     count = sum(parameter.numel() for parameter in trainable.trained(model).values())
-    choices.append(
-        Choice("trained weights", f"{count:,}", f"the base has {outline.num_parameters():,}")
+    why = f"the base has {outline.num_parameters():,}"
+    return Subject(
+        model, found, dtype, resized, [*choices, Choice("trained weights", f"{count:,}", why)]
     )
-    resized = needs.vocab_size > outline.get_input_embeddings().num_embeddings
-    return Subject(model, found, dtype, resized, choices)
+
+
+def _experts(model: Any, options: Options) -> Iterator[Choice]:
+    """Experts are stacked in plain tensors, which LoRA and bitsandbytes both pass over."""
+    stacked = sum(p.numel() for n, p in model.named_parameters() if p.dim() == 3 and "expert" in n)
+    if stacked:
+        left = "frozen" if options.quantize == "none" else "frozen, and not quantised"
+        yield Choice("experts", left, f"{stacked:,} weights; --method full trains them")

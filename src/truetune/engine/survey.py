@@ -12,17 +12,21 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from truetune.engine.head import LogitTransform
+from truetune.engine.objectives import NextToken, Objective
 from truetune.engine.overrides import attention_named
 
 
 @dataclass
 class Survey:
+    objective: Objective
     layers: list[str] = field(default_factory=list)
     linears: list[str] = field(default_factory=list)
     """Those that text passes through, less the output head."""
     groups: list[list[str]] = field(default_factory=list)
     """Linear layers that run once, grouped where siblings read the same input."""
     head: str = ""
+    outputs: int = 0
+    """The head's width: the vocabulary, or the classes."""
     logits: LogitTransform = field(default_factory=LogitTransform)
     windows: set[int] = field(default_factory=set)
     """Of the attention layers; 0 is none."""
@@ -38,16 +42,16 @@ class Survey:
     """Why the fast path cannot be exact, where short proof rows might not show it."""
 
 
-def survey(model: Any, longest: int) -> Survey:
+def survey(model: Any, longest: int, objective: Objective | None = None) -> Survey:
     """`longest` is the most tokens in a row of the job."""
-    found = Survey()
+    found = Survey(objective or NextToken())
     ids = torch.arange(3, 9, device=model.device)[None]
     model.train()
     with torch.no_grad():
         _trace_modules(model, ids, found)
         _trace_attention(model, ids, longest, found)
     config = model.config.get_text_config()
-    if getattr(config, "output_router_logits", False):
+    if getattr(config, "output_router_logits", False) and not found.objective.pools:
         found.balances_router = found.row_by_row = True
         found.obstacle = "its config turns on a router's balancing loss, which counts every token"
     if longest > _rotary_limit(config):
@@ -57,9 +61,13 @@ def survey(model: Any, longest: int) -> Survey:
 
 
 def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
-    head = model.get_output_embeddings()
+    head = found.objective.head(model)
     calls: list[tuple[str, Any]] = []
     ramp = torch.tensor([1e-3, 1e30, -9.0, -1.0, 0.5, 3.0, 20.0], device=ids.device)
+
+    def put_ramp(_: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+        found.outputs = output.shape[-1]
+        return None if found.objective.pools else ramp.clone()[None, None]
 
     def watch(name: str, module: nn.Module) -> Any:
         return module.register_forward_pre_hook(lambda _, args: calls.append((name, args[:1])))
@@ -68,14 +76,14 @@ def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
         for name, module in model.named_modules():
             if module is head:
                 found.head = name
-                hooks.enter_context(head.register_forward_hook(lambda *_: ramp.clone()[None, None]))
+                hooks.enter_context(head.register_forward_hook(put_ramp))
             elif isinstance(module, nn.Linear | Conv1D | GradientCheckpointingLayer):
                 hooks.enter_context(watch(name, module))
         before = _random_state(ids.device)
         logits = model(input_ids=ids, use_cache=False).logits.flatten()
         found.random = not torch.equal(before, _random_state(ids.device))
 
-    if transform := LogitTransform.fit(ramp, logits):
+    if transform := LogitTransform() if found.objective.pools else LogitTransform.fit(ramp, logits):
         found.logits = transform
     else:
         found.obstacle = "it changes its logits after the output layer in an unknown way"
@@ -113,6 +121,7 @@ def _note_attention(
     noted: list[Any],
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    kwargs.setdefault("is_causal", getattr(module, "is_causal", True))
     noted.append((mask.window, {q.shape[-1], v.shape[-1]}, kwargs))
     return q.new_zeros(len(q), q.shape[2], q.shape[1], v.shape[-1]), None
 
@@ -140,6 +149,8 @@ def _trace_attention(model: Any, ids: Tensor, longest: int, found: Survey) -> No
         found.attention_dropout |= bool(kwargs.get("dropout"))
         if min(window or longest, longest) != min(masked_window or longest, longest):
             found.obstacle = "its attention window is known only to its own mask"
+        if kwargs["is_causal"] is False:
+            found.obstacle = "it reads text both ways, so rows have no work in common"
 
 
 def _rotary_limit(config: Any) -> float:

@@ -22,10 +22,11 @@ class NotFinite(Exception):
     """The reference itself is not finite, so there is nothing to compare with."""
 
 
-def proof_rows(rows: Sequence[Row], length: int, special_ids: list[int]) -> list[Row]:
+def proof_rows(rows: Sequence[Row], length: int, special_ids: list[int], pools: bool) -> list[Row]:
     """Two of the rows, shortened in the middle, and a third that forks from the first.
 
-    The fork holds the special tokens, whose embeddings may be among what is trained.
+    The fork holds the special tokens, whose embeddings may be among what is trained. Most tokens
+    are targets, unless the model `pools` and so has only the last.
     """
     live = [row for row in rows if len(row.target_positions)]
     pieces = []
@@ -33,12 +34,16 @@ def proof_rows(rows: Sequence[Row], length: int, special_ids: list[int]) -> list
         ids = row.ids[: row.target_positions[-1] + 1]
         if len(ids) > length:
             ids = np.concatenate([ids[: length // 4], ids[length // 4 - length :]])
-        pieces.append((np.resize(ids, max(len(ids), SHORTEST)), row.number))
+        lead = np.resize(ids[:-1], max(0, SHORTEST - len(ids)))
+        pieces.append((np.concatenate([lead, ids]), row.number))
         length -= length // 4  # so that the plain path has to pad
     (first, number), (second, _) = pieces
     fork = [first[: len(first) // 2], np.array(special_ids, np.int32), second[len(second) // 2 :]]
     pieces.append((np.concatenate(fork), number))
-    return [Row(ids, np.arange(len(ids)) >= len(ids) // 3, number) for ids, number in pieces]
+    return [
+        Row(ids, np.arange(len(ids)) >= (len(ids) - 1 if pools else len(ids) // 3), number)
+        for ids, number in pieces
+    ]
 
 
 @dataclass(frozen=True)
@@ -97,18 +102,18 @@ def choose_path(
 ) -> None:
     with layout.perturbed():
         reference = _reference(layout, rows)
-        fix = "Leave them out of --target-modules, or use --method lora on the layers that matter."
-        journal.require(weights.check_gradients(reference.true.gradients, fix))
-        journal.proved(
-            f"each of the {len(reference.true.gradients):,} trained tensors gets a gradient"
-        )
+        fix = "Give --target-modules without them, or try --precision fp32."
+        if silent := list(weights.check_gradients(reference.true.gradients, fix)):
+            raise Stopped(*silent)
+
         if options.engine == "plain":
             choice = Choice("engine", "plain", "as asked")
         else:
             choice = _try_fast(reference, workload, options, journal)
         if choice.value == "plain":
             _prove_plain(reference, workload)
-    journal.proved("changing a row moves no other row's loss, and none of its own earlier targets'")
+    journal.proved(f"each of the {len(reference.true.gradients):,} trained tensors gets a gradient")
+    journal.proved("changing a row moves no other row's loss")
     journal.proved("the largest step fits in memory")
     journal.chose([choice, *layout.choices()])
 
@@ -117,11 +122,11 @@ def _reference(layout: Layout, rows: list[Row]) -> _Reference:
     true = layout.measure(rows, "plain", gradients=True)
     if not all(np.isfinite(values).all() for values in (true.losses, *true.gradients.values())):
         raise NotFinite("gradient" if np.isfinite(true.losses).all() else "loss")
-    reference = _Reference(layout, rows, true, agreement.tolerance(layout.precision, None))
-    if layout.precision == "fp32":
+    reference = _Reference(layout, rows, true, agreement.tolerance(layout.rounding, None))
+    if layout.rounding == "fp32":
         return reference
     noise = reference.gap(layout.measure(rows, "plain-otherwise", gradients=True))
-    return replace(reference, allowed=agreement.tolerance(layout.precision, noise))
+    return replace(reference, allowed=agreement.tolerance(layout.rounding, noise))
 
 
 def _try_fast(

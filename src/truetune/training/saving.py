@@ -20,6 +20,6 @@ def save_and_verify(job: Job, layout: Layout, run: Run, journal: Journal) -> Non
     journal.observer.stage("Loading what was saved")
     rows = job.proof_rows()
     trained = layout.measure(rows, "plain", gradients=False).losses, layout.weights()
-    allowed = agreement.FLOORS[layout.precision].loss
+    allowed = agreement.FLOORS[layout.rounding].loss
     journal.require(weights.check_saved(trained, layout.reload(run.model_dir, rows), allowed))
     journal.proved("the saved model, loaded afresh by the stock libraries, is the trained one")

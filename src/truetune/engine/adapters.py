@@ -1,0 +1,148 @@
+"""A LoRA adapter, new or from an earlier run, with the rows of any tokens that need training."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import (
+    LoraConfig,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from truetune.engine.loading import quiet
+from truetune.engine.survey import Survey
+from truetune.engine.trainable import trained
+from truetune.findings import UsageError
+from truetune.options import Options
+from truetune.progress import Choice
+
+# Fused Mamba kernels read these layers' weights without calling them, so peft refuses them.
+NEVER_CALLED = ("mixer.out_proj", "mamba.out_proj")
+
+
+def add_adapter(
+    model: Any,
+    found: Survey,
+    options: Options,
+    token_ids: Sequence[int] = (),
+    new_modules: Sequence[str] = (),
+) -> tuple[Any, list[Choice]]:
+    """`new_modules` have no weights in the checkpoint, and are trained whole."""
+    with quiet():
+        if options.adapter:
+            model, choices = _earlier(model, options.adapter)
+        else:
+            model, choices = _new(model, found, options, list(token_ids), new_modules)
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            module.cast_input_dtype_enabled = False  # autocast does it, without a float32 copy
+    for parameter in trained(model).values():
+        parameter.data = parameter.data.float()
+    found.random |= model.active_peft_config.lora_dropout > 0
+    return model, choices
+
+
+def _new(
+    model: Any, found: Survey, options: Options, token_ids: list[int], new_modules: Sequence[str]
+) -> tuple[Any, list[Choice]]:
+    pools = found.objective.pools
+    whole = sorted({*new_modules, found.head}) if pools else []
+    targets = _targets(found, options.target_modules, whole)
+    alpha = options.alpha or options.rank
+    tables = [name for name, m in model.named_modules() if m is model.get_input_embeddings()]
+    if (
+        not pools
+        and model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    ):
+        tables.append(found.head)
+    # With no task, peft records the model's own class, which a vision wrapper needs.
+    usual = pools or type(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), type(model))
+    config = LoraConfig(
+        task_type=found.objective.peft_task if usual else None,
+        r=options.rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        lora_dropout=options.dropout,
+        use_dora=options.dora,
+        use_rslora=options.rslora,
+        target_modules=targets,
+        modules_to_save=whole or None,
+        trainable_token_indices=dict.fromkeys(tables, token_ids) if token_ids else None,
+    )
+    kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in targets))
+    why = "as asked" if options.target_modules else "every linear layer that text passes through"
+    choices = [
+        Choice("alpha", alpha, "as asked" if options.alpha else "the rank"),
+        Choice("target_modules", list(options.target_modules or kinds), why),
+    ]
+    if token_ids:
+        choices.append(Choice("trained tokens", token_ids, "the base model never learnt them"))
+    return get_peft_model(model, config), choices
+
+
+def _targets(found: Survey, wanted: tuple[str, ...] | None, whole: list[str]) -> list[str]:
+    # peft trains every module with one of these names whole, under SEQ_CLS.
+    linears = [n for n in found.linears if not any(f"{n}.".startswith(f"{w}.") for w in whole)]
+    linears = [n for n in linears if not (whole and n.endswith(("classifier", "score")))]
+    if wanted in (None, ("all-linear",)):
+        return [name for name in linears if not name.endswith(NEVER_CALLED)]
+    offered = linears if whole else [*linears, found.head]
+    chosen = set()
+    for suffix in wanted or ():
+        matches = {name for name in offered if f".{name}".endswith(f".{suffix}")}
+        if not matches:
+            kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in offered))
+            raise UsageError(f"--target-modules: this model has no {suffix}. It has {kinds}.")
+        chosen |= matches
+    return [name for name in offered if name in chosen]
+
+
+def _earlier(model: Any, adapter: str) -> tuple[Any, list[Choice]]:
+    if (in_run := Path(adapter, "model")).is_dir():
+        adapter = str(in_run)
+    base = model.name_or_path
+    try:
+        config = LoraConfig.from_pretrained(adapter)
+        if not isinstance(config, LoraConfig):
+            raise ValueError("it is not a LoRA adapter")
+        config.inference_mode = False
+        model = get_peft_model(model, config)
+        saved = load_peft_weights(adapter, device="cpu")
+        expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+        if strays := sorted(key for key in saved.keys() ^ expected.keys() if "lora_" in key):
+            raise ValueError(f"{len(strays)} tensors do not match, such as {strays[0]}")
+        set_peft_model_state_dict(model, saved)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(f"--adapter {adapter} does not load onto {base}: {reason}") from None
+    settings = {"rank": config.r, "alpha": config.lora_alpha, "dropout": config.lora_dropout}
+    return model, [
+        Choice(f"adapter's {name}", value, "as saved") for name, value in settings.items()
+    ]
+
+
+@contextmanager
+def perturbed(model: nn.Module) -> Iterator[None]:
+    """LoRA's B starts at zero, which would hide A's gradient from a proof."""
+    generator = torch.Generator().manual_seed(0)
+    originals = {}
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            for adapter, layer in module.lora_B.items():
+                b = layer.weight.data
+                originals[layer] = b.clone()
+                size = 0.04 / (b.shape[1] ** 0.5 * module.scaling[adapter])
+                b += size * torch.randn(b.shape, generator=generator).to(b.device)
+    try:
+        yield
+    finally:
+        for layer, original in originals.items():
+            layer.weight.data.copy_(original)
