@@ -14,10 +14,15 @@ from truetune.progress import Report, Run, ShownRow
 
 
 def trained(screen: Screen, run: Run) -> None:
+    taken = (f.evidence["step"] for f in run.findings if f.code == "best-step-saved")
+    saved = next(taken, max(run.eval_losses, default=0))
     lines = {
-        "Evaluation loss": wording.evaluation(run.eval_losses),
+        "Evaluation loss": wording.evaluation(
+            {step: loss for step, loss in run.eval_losses.items() if step <= saved}
+        ),
         "Findings": wording.tally(run.findings) if run.findings else None,
         "Model": run.model_dir,
+        "Lowest evaluation loss": run.best_dir if run.best_dir.exists() else None,
         "Report": run.folder / report.FILE_NAME,
     }
     screen.say(

@@ -51,8 +51,9 @@ class WeightsAndBiases:
         settings |= {choice.name: choice.value for choice in run.choices if choice.name in sent}
         name = run.folder.resolve().name
         # The console shows rows, and the metadata has the command line with any system prompt.
+        # The monitor of the machine would also ask the cloud's metadata service.
         private = wandb.Settings(console="off", disable_git=True, save_code=False)
-        private.x_disable_meta = True
+        private.x_disable_meta = private.x_disable_stats = private.x_disable_machine_info = True
         self._run = wandb.init(
             dir=run.folder,
             name=name,

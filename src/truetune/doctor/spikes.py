@@ -18,7 +18,8 @@ MOST_SPIKES, MOST_ROWS = 10, 5
 def usual_loss(metrics: Sequence[StepMetrics], findings: Sequence[Finding]) -> float | None:
     """The level that the last step leapt from. None if it is no spike, or enough are known."""
     known = {finding.evidence["step"] for finding in findings if finding.code == CODE}
-    *earlier, now = metrics[-WINDOW - 1 :]
+    # Of the run's later half, or the steep start would hide any spike.
+    *earlier, now = metrics[-min(WINDOW, max(FEWEST_STEPS, len(metrics) // 2)) - 1 :]
     recent = [m for m in earlier if not m.skipped and m.step not in known]
     if now.skipped or len(recent) < FEWEST_STEPS or len(known) >= MOST_SPIKES:
         return None

@@ -32,7 +32,7 @@ class State:
     """These and `findings` are those since step 1. A resumed run makes the earlier ones anew."""
     probe: list[float]
     """The losses of a few rows, which the restored model has to give again."""
-    precision: str
+    rounding: str
     hardware: str
 
 
@@ -53,7 +53,7 @@ class Checkpoints:
 
     def find_latest(self) -> list[Finding]:
         """Sets `latest` to the newest one that is whole, and tells of those passed over."""
-        problems = []
+        problems: list[str] = []
         for step in reversed(self._steps()):
             try:
                 self.latest = self._read(step)

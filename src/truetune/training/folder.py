@@ -14,6 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from truetune.findings import Finding, UsageError, findings_json, strict_json
+from truetune.options import RUN_RECORD
 from truetune.progress import Run, StepMetrics
 from truetune.training.disk import replace_text, writing
 
@@ -21,6 +22,8 @@ CONFIG, METRICS, LOCK = "config.yaml", "metrics.jsonl", ".lock"
 FINDINGS, REPORT = "findings.json", "report.html"
 REFUSAL = {FINDINGS, REPORT}
 """All that a job leaves if it stops before step 1. The mended job may take that folder."""
+LITTER = {LOCK, f".{CONFIG}.partial", f".{FINDINGS}.partial"}
+"""What a job may leave if it is killed before step 1."""
 
 
 @contextmanager
@@ -50,7 +53,11 @@ def claimed(out: str, resuming: bool) -> Iterator[Path]:
 
 
 def holds_run(folder: Path) -> bool:
-    return (folder / CONFIG).is_file()
+    with suppress(OSError):
+        return bool(
+            re.search(f"^{RUN_RECORD}:".encode(), (folder / CONFIG).read_bytes(), re.MULTILINE)
+        )
+    return False
 
 
 def _refuse_if_taken(folder: Path, resuming: bool) -> None:
@@ -59,7 +66,7 @@ def _refuse_if_taken(folder: Path, resuming: bool) -> None:
             return
         if not folder.is_dir():
             raise UsageError(f"{folder} is a file, and is never overwritten. Give another --out.")
-        names = {path.name for path in folder.iterdir() if path.suffix != ".partial"} - {LOCK}
+        names = {path.name for path in folder.iterdir()} - LITTER
     if names not in (set(), REFUSAL):
         way = ", or --resume to carry that run on" if holds_run(folder) else ""
         raise UsageError(
@@ -114,8 +121,8 @@ def read_metrics(folder: Path) -> tuple[list[StepMetrics], dict[int, float]]:
         if "eval_loss" in line:
             evaluations[line["step"]] = float(line["eval_loss"])
         elif "loss" in line:
-            numbers = {name: float(line[name]) for name in ("loss", "grad_norm")}
-            steps.append(StepMetrics(**line | numbers))
+            line.update(loss=float(line["loss"]), grad_norm=float(line["grad_norm"]))  # "nan"
+            steps.append(StepMetrics(**line))
     return steps, evaluations
 
 

@@ -172,7 +172,7 @@ class Loop:
             findings=self._run.findings[findings:],
             proofs=self._run.proofs[proofs:],
             probe=resume.probe(self._job, self._layout).tolist(),
-            precision=self._layout.precision,
+            rounding=self._layout.rounding,
             hardware=hardware(),
         )
         self._checkpoints.save(self._layout, state)

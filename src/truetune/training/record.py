@@ -14,7 +14,7 @@ from truetune.training.readiness import Job
 from truetune.training.saved_run import FORMAT
 
 LIBRARIES = ("truetune", "torch", "transformers", "peft")
-PATHS = ("eval", "chat_template")
+PATHS = ("eval", "chat_template", "adapter")
 """Options that may name files."""
 COUNTED = ("rows", "tokens", "targets", "eval_rows")
 

@@ -24,8 +24,11 @@ from truetune.training.saved_run import SavedRun, open_run
 
 HARMLESS = {"out", "resume", "save_every", "keep_checkpoints", "report_to", "eval_every"}
 """With the options of the machine, all that may change. `PATHS` are judged by their rows."""
-PORTABLE = {"precision", "engine"}
-"""The options of the machine that follow a run to other hardware."""
+NEVER_RECALLED = {"trust_remote_code"}
+"""A run's folder may be someone else's, and cannot give leave to run code."""
+ARITHMETIC = {"precision", "fp32_modules"}
+PORTABLE = ARITHMETIC | {"engine"}
+"""The options of the machine that follow a run to other hardware, if they were asked for."""
 SAME_MACHINE_SHARE = 0.2
 """Of the usual allowance for rounding."""
 
@@ -73,8 +76,11 @@ def _carried_on(
     record, before = earlier.record, Options.gather(**earlier.record["asked"])
     given = {name: getattr(options, name) for name in named}
     machine = {option.name for option in fields(Options) if _is_machine(option)}
-    # With --patience, the evaluations decide where the run ends.
-    free = (HARMLESS | machine | set(PATHS)) - ({"eval_every"} if before.patience else set())
+    free = HARMLESS | NEVER_RECALLED | machine | set(PATHS)
+    if before.patience:  # the evaluations decide where the run ends
+        free.remove("eval_every")
+    if not before.adapter:  # it is no file that has moved
+        free.remove("adapter")
     changed = {
         name: value
         for name, value in given.items()
@@ -83,8 +89,9 @@ def _carried_on(
     _refuse_changes(earlier, {name: changed[name] for name in sorted(changed.keys() - free)})
 
     moved = record["hardware"] != hardware()
-    left_behind = dict.fromkeys(machine - PORTABLE if moved else ())
-    asked = replace(before, **left_behind | {name: given[name] for name in given.keys() & free})
+    left_behind = NEVER_RECALLED | (machine - PORTABLE if moved else set())
+    kept = {name: value for name, value in record["asked"].items() if name not in left_behind}
+    asked = Options(**kept | {name: given[name] for name in given.keys() & free})
     derived = {
         option.name: getattr(earlier.options, option.name)
         for option in fields(Options)
@@ -92,7 +99,7 @@ def _carried_on(
     }
     derived["eval_every"] = asked.eval_every or earlier.options.eval_every
     if alike := not moved and not machine & changed.keys():
-        derived["precision"] = earlier.options.precision
+        derived |= {name: getattr(earlier.options, name) for name in ARITHMETIC}
     model, data = model or record["model"], record["data"] if data is None else data
     memory = record["memory"] if alike else None
     return Request(model, data, asked, replace(asked, **derived), earlier, memory)
@@ -184,8 +191,8 @@ def restore(job: Job, layout: Layout, checkpoints: Checkpoints, journal: Journal
     then, now = np.array(state.probe), probe(job, layout)
     gaps = np.abs(now - then) / np.maximum(1, np.abs(then))
     gaps = gaps[np.isfinite(gaps)]
-    allowed = max(FLOORS[state.precision].loss, FLOORS[layout.precision].loss)
-    if (state.precision, state.hardware) == (layout.precision, hardware()):
+    allowed = max(FLOORS[state.rounding].loss, FLOORS[layout.rounding].loss)
+    if (state.rounding, state.hardware) == (layout.rounding, hardware()):
         allowed *= SAME_MACHINE_SHARE
     if gaps.sum() > allowed * len(gaps):
         raise UsageError(
