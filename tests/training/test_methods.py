@@ -74,8 +74,9 @@ def test_training_on_from_an_adapter_starts_where_it_ended(llama, tmp_path):
     second = train(llama, tmp_path / "second", adapter=first.folder, eval=0.2)
     assert second.eval_losses[0] == pytest.approx(first.eval_losses[6], abs=1e-5)
     assert second.eval_losses[6] < second.eval_losses[0]
-    with pytest.raises(UsageError, match="does not load onto"):
-        check(tiny.save(tmp_path / "deeper", num_hidden_layers=3), adapter=first.folder)
+    for other in ({"num_hidden_layers": 1}, WIDE):
+        with pytest.raises(UsageError, match="does not load onto"):
+            check(tiny.save(tmp_path / "other", **other), adapter=first.folder)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
