@@ -24,6 +24,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Quantize = Literal["auto", "none", "4bit", "8bit"]
 OptimizerName = Literal["auto", "adamw", "adamw-8bit"]
 EngineName = Literal["auto", "fast", "plain"]
+Shard = Literal["auto", "on", "off"]
 Tracker = Literal["tensorboard", "wandb"]
 DeviceName = Literal["cuda", "cpu", "mps"]
 
@@ -285,6 +286,18 @@ class Options:
 
     device: DeviceName | None = _option(
         "Machine", _one_of(DeviceName), "Where to train.", derived="an accelerator if there is one"
+    )
+    devices: int | None = _option(
+        "Machine", COUNT, "How many devices to train on.", derived="all accelerators present"
+    )
+    shard: Shard = _option(
+        "Machine",
+        _one_of(Shard),
+        "Spread weights and optimiser state over the devices. auto does if a replica does not fit.",
+        "auto",
+    )
+    tensor_parallel: int = _option(
+        "Machine", COUNT, "How many devices split each layer's products between them.", 1
     )
     precision: Precision | None = _option(
         "Machine",
