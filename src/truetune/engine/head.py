@@ -26,9 +26,9 @@ class LogitTransform:
         """`given` starts with a tiny logit and a huge one. None if no scale and cap give `got`."""
         if given.shape != got.shape:
             return None
-        tiny, huge = got[:2].double()
+        tiny, huge = got[:2].cpu().double()
         cap = float(huge) if 0 < huge < 1e9 else 0.0
-        scale = float((cap * torch.atanh(tiny / cap) if cap else tiny) / given[0])
+        scale = float((cap * torch.atanh(tiny / cap) if cap else tiny) / float(given[0]))
         fitted = cls(1.0 if abs(scale - 1) < 1e-6 else scale, cap)
         return fitted if torch.allclose(fitted(given), got.float(), rtol=1e-5) else None
 
