@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import IO, Any
 
-from truetune.findings import UsageError
 from truetune.exporting.result import Export
+from truetune.findings import UsageError
 from truetune.options import Options
 from truetune.progress import Explanation, Observer, Report, Run, ShownRow
 

@@ -1,0 +1,138 @@
+"""Runs a model in float32 without holding it in float32, and compares the predictions."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from accelerate import init_empty_weights
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from truetune.data.rows import Row
+from truetune.engine import loading
+from truetune.exporting.checkpoint import FLOATS
+from truetune.exporting.merging import dequantized, is_quantized
+from truetune.exporting.result import Comparison
+from truetune.exporting.trained import CPU, Trained
+
+Readers = Mapping[str, Callable[[], Tensor]]
+MOST_SHARE = 0.1
+"""An export may be this far from the trained model, as a share of what training changed."""
+ROUNDING = 1e-9
+"""float32 arithmetic alone stays below this divergence."""
+
+
+class Judge:
+    def __init__(self, trained: Trained, rows: list[Row]) -> None:
+        self._batch = loading.saved_objective(trained.folder).batch(
+            loading.unwrapped(trained.model), rows
+        )
+        self._expected = self._predict(trained.model)
+        self._before = self._untrained(trained)
+
+    def compare(self, model: Any, readers: Readers) -> Comparison:
+        """`readers` stand in for the model's own tensors of the same names."""
+        predicted = self._predict(model, readers)
+        return Comparison(
+            predictions=len(predicted),
+            same=int((predicted.argmax(-1) == self._expected.argmax(-1)).sum()),
+            divergence=self._divergence(predicted),
+            untrained_divergence=self._before,
+        )
+
+    def _untrained(self, trained: Trained) -> float | None:
+        """New token rows and a new head stay in: beside them, any other update would look small."""
+        if trained.has_adapter:
+            with _without_lora(trained.model):
+                return self._divergence(self._predict(trained.model))
+        if trained.base_dtype is None:
+            return None
+        checkpoint = loading.Checkpoint(trained.run.base, loading.saved_objective(trained.folder))
+        base, new_modules = checkpoint.load(CPU, FLOATS[trained.base_dtype])
+        shapes = {name: p.shape for name, p in trained.model.named_parameters()}
+        readers = {
+            name: weight.detach
+            for name, weight in base.named_parameters()
+            if weight.shape == shapes.get(name) and name.rpartition(".")[0] not in new_modules
+        }
+        return self._divergence(self._predict(trained.model, readers))
+
+    def _predict(self, model: Any, readers: Readers | None = None) -> Tensor:
+        """Logits at the rows' targets, or for each row's label."""
+        device = CPU if model.device.type == "meta" else model.device
+        inputs = {name: torch.tensor(a, device=device) for name, a in self._batch.inputs.items()}
+        with torch.no_grad(), _in_float32(model, readers or {}):  # one batch reads each weight once
+            return model(**inputs).logits.cpu()[self._batch.where]
+
+    def _divergence(self, logits: Tensor) -> float:
+        total = 0.0
+        for true, other in zip(self._expected, logits, strict=True):
+            true, other = true.double().log_softmax(-1), other.double().log_softmax(-1)
+            total += float(F.kl_div(other, true, reduction="sum", log_target=True))
+        return abs(total) / len(logits)
+
+
+def keeps_what_was_learned(comparison: Comparison) -> bool:
+    allowed = MOST_SHARE**2 * (comparison.untrained_divergence or 0)
+    return comparison.divergence <= max(allowed, ROUNDING)
+
+
+def skeleton(kind: Any, config: Any) -> Any:
+    """A float32 model with its buffers, and no weights behind it."""
+    with init_empty_weights(include_buffers=False):
+        model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager")
+    model.tie_weights()
+    return model.eval()
+
+
+class _Supplying(TorchFunctionMode):
+    """Hands each operation a float32 copy of the weights that it uses, for as long as it runs."""
+
+    def __init__(self, readers: Mapping[int, Callable[[], Tensor]]) -> None:
+        super().__init__()
+        self._readers = readers
+        self._read = lru_cache(maxsize=1)(lambda key: readers[key]().float())
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = {name: self._supplied(value) for name, value in (kwargs or {}).items()}
+        return func(*map(self._supplied, args), **named)
+
+    def _supplied(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._supplied, value))
+        return self._read(id(value)) if id(value) in self._readers else value
+
+
+@contextmanager
+def _in_float32(model: Any, readers: Readers) -> Iterator[None]:
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    supply = {id(t): t.detach for t in tensors.values() if t.dtype in FLOATS.values()}
+    supply = {key: read for key, read in supply.items() if read().dtype != torch.float32}
+    supply |= {id(tensors[name]): read for name, read in readers.items()}
+    with ExitStack() as restore:
+        for layer in filter(is_quantized, model.modules()):
+            layer.forward = partial(_exact_product, layer)
+            restore.callback(delattr, layer, "forward")
+        with _Supplying(supply):
+            yield
+
+
+def _exact_product(layer: Any, inputs: Tensor) -> Tensor:
+    """bitsandbytes rounds the inputs too, which is no part of the model."""
+    return F.linear(inputs, dequantized(layer), layer.bias)
+
+
+@contextmanager
+def _without_lora(model: Any) -> Iterator[None]:
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
