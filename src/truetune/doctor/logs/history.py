@@ -21,16 +21,16 @@ ROLES = {
     "grad_norm": _TRAIN + r"(?:grad_norm|gradient_norm|gnorm)",
     "loss_scale": _TRAIN + r"loss_scale",
     "reward": _TRAIN + r"(?:rewards?|objective_rlhf_reward|ppo_mean_scores)",
-    "preference": _TRAIN + r"rewards_(?:margins|accuracies)",
     "step": r"(?:train_|trainer_)?(?:global_|current_)?(?:steps?|iter|iteration)|batch",
     "bar": r"bar",
     "epoch": r"(?:train_)?epoch",
+    "skipped": r"skipped",
     "planned": r"max_steps|total_steps",
 }
 """What columns are called, in lower case, with one underscore for any punctuation."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Series:
     at: np.ndarray
     values: np.ndarray
@@ -53,22 +53,23 @@ class Series:
         return self[np.isfinite(self.values)]
 
 
+NOTHING = Series(np.empty(0), np.empty(0))
+
+
 @dataclass(frozen=True, kw_only=True)
 class History:
-    unit: str
+    unit: str = "step"
     """What the axis counts: "step", "epoch", or "entry" where the log has neither."""
-    loss: Series
-    eval_loss: Series
-    lr: Series
-    grad_norm: Series
-    loss_scale: Series
-    reward: Series
+    loss: Series = NOTHING
+    eval_loss: Series = NOTHING
+    lr: Series = NOTHING
+    grad_norm: Series = NOTHING
+    loss_scale: Series = NOTHING
+    reward: Series = NOTHING
     """Present in reinforcement learning, whose loss is near zero by design."""
-    preference: Series
-    epoch: Series
-    planned: float | None
+    planned: float | None = None
     """The number of steps that the run was to take."""
-    replaced: int
+    replaced: int = 0
     """Losses left out because the run went back and took their steps again."""
 
 
@@ -76,6 +77,9 @@ def gather(entries: Iterable[Entry]) -> History:
     rows = _by_role(entries)
     planned = max((row["planned"] for row in rows if "planned" in row), default=None)
     rows = [row for row in rows if row.keys() - {"planned", "step", "bar", "epoch"}]
+    for row in rows:  # `watch` writes NaN where a framework keeps its gradients to itself
+        if row.get("skipped") == 0 and np.isnan(row.get("grad_norm", 0)):
+            del row["grad_norm"]
     unit, placed = _placed(rows)
 
     def series(role: str) -> Series:
@@ -85,7 +89,7 @@ def gather(entries: Iterable[Entry]) -> History:
                 points[place] = row[role]
         return Series(np.array(list(points), float), np.array(list(points.values()), float))
 
-    names = ("loss", "eval_loss", "lr", "grad_norm", "loss_scale", "reward", "preference", "epoch")
+    names = ("loss", "eval_loss", "lr", "grad_norm", "loss_scale", "reward")
     replaced = sum("loss" in row for row in rows) - sum("loss" in row for _, row in placed)
     return History(
         unit=unit, planned=planned, replaced=replaced, **{name: series(name) for name in names}

@@ -45,7 +45,7 @@ def diagnose(history: History) -> Diagnosis:
             )
         else:
             jumped = _spikes(history)
-            overfit = _overfitting(history)
+            overfit = overfitting(history)
             found += [jumped, overfit]
             if not (jumped or overfit):
                 found.append(_flat(history, result.remarks) or _rate_ran_out(history))
@@ -181,7 +181,7 @@ def _spikes(history: History) -> Finding | None:
     )
 
 
-def _overfitting(history: History) -> Finding | None:
+def overfitting(history: History) -> Finding | None:
     held_out, loss = history.eval_loss.finite(), history.loss.finite()
     if not (held_out and loss) or (best := shapes.turn(held_out.values)) is None:
         return None
