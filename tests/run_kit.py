@@ -44,6 +44,7 @@ def forked(work):
     if process := os.fork():
         return process
     try:
+        signal.alarm(300)  # a lock that was held at the fork must not hang the suite
         work()
         os._exit(0)
     finally:

@@ -164,6 +164,18 @@ def test_a_device_that_runs_ahead_is_caught_up_with(llama, tmp_path, monkeypatch
     assert result(out) == result(unbroken.folder)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_cuda_graphs_carry_on_with_the_restored_tensors(tmp_path, dropout):
+    model = tiny.save(tmp_path / "model", hidden_size=256, initializer_range=0.03)
+    settings = {"steps": 20, "lr": 3e-3, "dropout": dropout, "eval": 0.1, "eval_every": 6}
+    unbroken = train(model, tmp_path / "unbroken", **settings)
+    run = resume(interrupt(model, tmp_path / "run", 9, **settings), data=SUMS)
+    assert chosen(run, "accelerators") == chosen(unbroken, "accelerators")
+    losses = [[each.loss for each in ran.metrics] for ran in (run, unbroken)]
+    assert losses[0] == pytest.approx(losses[1], rel=2e-3)
+
+
 def test_a_run_from_an_adapter_resumes(llama, tmp_path, unbroken):
     whole = train(llama, tmp_path / "whole", adapter=unbroken.folder)
     out = interrupt(llama, tmp_path / "run", 2, adapter=unbroken.folder)
