@@ -32,11 +32,16 @@ def quiet() -> Iterator[None]:
     )
     transformers_logging.set_verbosity(logging.ERROR)
     transformers_logging.disable_progress_bar()
+    # peft imports bitsandbytes, which complains of optional kernels that training never uses.
+    quantiser = logging.getLogger("bitsandbytes")
+    quantiser_level = quantiser.level
+    quantiser.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         transformers_logging.set_verbosity(level)
+        quantiser.setLevel(quantiser_level)
         if bars:
             transformers_logging.enable_progress_bar()
 
