@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,10 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # runs the CUDA kernels' own source on the CPU
 torch.set_num_threads(1)  # tiny tensors are slower on several
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each run collects garbage, and would walk all that torch has imported
 
 
 def pytest_runtest_setup(item):
