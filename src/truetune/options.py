@@ -14,11 +14,12 @@ import yaml
 
 from truetune.findings import UsageError
 
-Task = Literal["chat", "text"]
+Task = Literal["chat", "text", "classify"]
 TrainOn = Literal["answers", "last", "all"]
 Method = Literal["lora", "full"]
 Schedule = Literal["cosine", "linear", "constant"]
 Overlong = Literal["stop", "drop", "truncate"]
+Keep = Literal["start", "end", "both"]
 BadRows = Literal["stop", "drop"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Quantize = Literal["auto", "none", "4bit", "8bit"]
@@ -26,7 +27,7 @@ OptimizerName = Literal["auto", "adamw", "adamw-8bit"]
 EngineName = Literal["auto", "fast", "plain"]
 Shard = Literal["auto", "on", "off"]
 Tracker = Literal["tensorboard", "wandb"]
-DeviceName = Literal["cuda", "cpu", "mps"]
+DeviceName = Literal["cuda", "cpu", "mps", "tpu"]
 
 COLUMN_ROLES = ("prompt", "answer", "text", "label", "system", "messages")
 RUN_RECORD = "run"
@@ -192,8 +193,9 @@ class Options:
     )
     chat_template: str | None = _option(
         "Data",
-        Kind("FILE|MODEL|none", "a file, a model or none", _text),
-        "The chat template. With none, prompt and answer are joined as they are.",
+        Kind("FILE|MODEL|plain|none", "a file, a model, plain or none", _text),
+        "The chat template. plain is a simple one that needs no new token. With none, prompt and "
+        "answer are joined as they are.",
         derived="the model's",
     )
     template_args: dict[str, Any] | None = _option(
@@ -213,6 +215,9 @@ class Options:
         _one_of(Overlong),
         "What to do with a row that does not fit. Truncating drops a chat's trailing turns.",
         "stop",
+    )
+    keep: Keep = _option(
+        "Data", _one_of(Keep), "What stays of a classifier's text when it is truncated.", "start"
     )
     bad_rows: BadRows = _option(
         "Data", _one_of(BadRows), "What to do with a row that cannot be read or rendered.", "stop"

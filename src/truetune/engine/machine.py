@@ -76,6 +76,8 @@ def choose_machine(options: Options, width: int) -> tuple[Machine, list[Choice]]
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     best = next(name for name, there in present.items() if there)
     kind: str = options.device or best
+    if kind == "tpu":  # training takes another layout, and never gets here
+        raise UsageError("A TPU only trains. Leave --device out, or pass cpu.")
     if not present[kind]:
         raise UsageError(f"torch finds no {kind} device here. Leave --device out, or pass cpu.")
     device = (

@@ -9,8 +9,9 @@ from truetune.data.order import step_indices
 from truetune.data.prepare import Prepared, prepare
 from truetune.data.rows import Row
 from truetune.data.sharing import share_saved
+from truetune.data.vocabulary import is_encoder
 from truetune.doctor import curve
-from truetune.engine import loading, quantization
+from truetune.engine import loading, quantization, tpu
 from truetune.engine.layout import Layout
 from truetune.engine.machine import choose_machine
 from truetune.engine.objectives import ClassLabel, NextToken, Objective
@@ -28,7 +29,7 @@ from truetune.training.schedule import Schedule, plan_schedule
 
 STEPS_LOOKED_AT = 200
 """The memory plan and the graphs' shapes are made from this many steps, and suit any other."""
-PROOF_ROW_LENGTH = {"cuda": 192, "mps": 64, "cpu": 32}
+PROOF_ROW_LENGTH = {"cuda": 192, "mps": 64, "cpu": 32, "tpu": 32}
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Job:
     objective: Objective
     quantised_as: str | None
     """The checkpoint's own form."""
+    encoder: bool = False
+    """A classifier that reads text both ways."""
     memory: dict[str, int] | None = None
     """The memory plan: the run's own, or before that the one that it is to follow."""
 
@@ -72,6 +75,8 @@ class Job:
             data.special_token_ids,
             self.objective,
         )
+        if self.options.device == "tpu":
+            return tpu.load(self.model, needs, self.options)
         return OneDevice(
             self.model, needs, self.options, choose_machine(self.options, self.width)[0]
         )
@@ -96,6 +101,7 @@ def plan_job(model: str, data: object, options: Options, journal: Journal) -> Jo
         width,
         objective,
         quantization.of_checkpoint(outline.config),
+        encoder=objective.pools and is_encoder(outline.config),
     )
     saved = share_saved(islice(job.steps(), STEPS_LOOKED_AT))
     journal.report.data = describe(prepared) | {"shared_share": saved}
@@ -113,10 +119,12 @@ def plan_job(model: str, data: object, options: Options, journal: Journal) -> Jo
 def make_ready(job: Job, journal: Journal) -> Layout:
     """Loads the model and proves a path for it. Settles the options that were left to the job."""
     asked = job.options
-    choices = [
-        *choose_machine(asked, job.width)[1],
-        *remedies.first_choices(asked, job.quantised_as),
-    ]
+    if asked.device == "tpu":
+        choices = tpu.choose(asked, job.quantised_as)
+        asked = remedies.applied(asked, choices)  # no remedy applies there
+    else:
+        choices = choose_machine(asked, job.width)[1]
+    choices += remedies.first_choices(asked, job.quantised_as)
     while True:
         job.options = remedies.applied(asked, choices)
         try:
@@ -145,7 +153,7 @@ def _proved_layout(job: Job, journal: Journal, may_widen: bool) -> Layout:
         on_failure.callback(layout.close)
         while True:
             try:
-                choose_path(layout, rows, workload, job.options, journal)
+                choose_path(layout, rows, workload, job.options, journal, job.encoder)
                 on_failure.pop_all()
                 return layout
             except NotFinite as what:
