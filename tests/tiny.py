@@ -1,11 +1,12 @@
 """Tiny random models and a small real tokenizer, made on the spot."""
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
     PreTrainedTokenizerFast,
 )
 
@@ -112,6 +113,22 @@ def vision_wrapper(family):
     )
     torch.manual_seed(0)
     return AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+
+
+def save_encoder(folder, family="bert", **changes):
+    """A folder with bert, distilbert or roberta, whose tokenizer wraps each text in two tokens."""
+    backend = tokenizer().backend_tokenizer
+    ends = [("<|endoftext|>", 0), ("<|im_end|>", 2)]
+    backend.post_processor = processors.TemplateProcessing(
+        "<|endoftext|> $A <|im_end|>", None, ends
+    )
+    roles = dict(zip(("cls_token", "pad_token", "sep_token"), SPECIAL, strict=True))
+    PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(folder)
+    shape = SHAPE | {"max_position_embeddings": 64, "pad_token_id": 1, "hidden_dim": 48}
+    config = AutoConfig.for_model(family, **shape | changes)
+    torch.manual_seed(0)
+    AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    return str(folder)
 
 
 def save(folder, family="llama", chat_template=CHATML, **changes):

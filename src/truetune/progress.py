@@ -28,6 +28,8 @@ class ShownRow:
     """Aligned with the ids; -100 where not trained."""
     pieces: list[tuple[str, bool]]
     """The decoded text in runs, each with whether it is trained."""
+    label: str | None = None
+    """A classifier's, by name. Its index is the last of `labels`, where the model is read."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,7 +84,10 @@ def show(
     rows = (row for row in prepared.shown() if row.row >= start)
     if as_json:
         Screen().verbatim(
-            json.dumps({"row": row.row, "input_ids": row.input_ids, "labels": row.labels})
+            json.dumps(
+                {"row": row.row, "input_ids": row.input_ids, "labels": row.labels}
+                | ({} if row.label is None else {"label": row.label})
+            )
             for row in islice(rows, limit)
         )
     elif not results.shown(Screen(), islice(rows, limit or FIRST_FEW)):

@@ -8,7 +8,9 @@ import numpy as np
 
 from truetune.data.cache import cache_key, stored
 from truetune.data.drafts import Drafter, HasReasoning
-from truetune.data.encoding import Encoder
+from truetune.data.encoding import ClassEncoder, Encoder
+from truetune.data.examples import Chat
+from truetune.data.labels import find_classes, labelled
 from truetune.data.reading import Places, Reader
 from truetune.data.setup import Setup
 from truetune.data.sources import Source
@@ -16,7 +18,16 @@ from truetune.data.store import Store, StoreWriter
 from truetune.data.tally import Tally
 from truetune.data.template import TODAY
 
-_DECIDING = ("task", "columns", "system", "train_on", "chat_template", "overlong", "bad_rows")
+_DECIDING = (
+    "task",
+    "columns",
+    "system",
+    "train_on",
+    "chat_template",
+    "overlong",
+    "keep",
+    "bad_rows",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +41,8 @@ class Facts:
     """Each different way in which rows' columns were read."""
     unused_columns: list[str]
     special_ids: list[int]
+    labels: list[str]
+    """A classifier's classes, in the order of its outputs."""
     undated: str
     """A digest of the rows without the date, if the template writes one."""
 
@@ -72,18 +85,30 @@ def _key(setup: Setup, sources: list[Source]) -> str | None:
         hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest(),
         form and [form.template.text, form.template.arguments, setup.asked_to_think],
         [tokenizer.special_tokens_map, setup.vocabulary.stops, setup.vocabulary.start],
-        [setup.kind, setup.marked_up, setup.max_length],
+        [setup.kind, setup.asked_to_classify, setup.marked_up, setup.max_length, setup.labels],
         [getattr(setup.options, name) for name in _DECIDING],
     )
 
 
+def _classes(setup: Setup, source: Source) -> list[str]:
+    """A pass of its own, since a row cannot be written before its label has an index."""
+    examples = (example for _, example in Reader(setup.options).examples(source))
+    labels = (labelled(each).label for each in examples if isinstance(each, Chat))
+    return find_classes(labels, source.name, asked=setup.asked_to_classify)
+
+
 def _fill(file: IO[bytes], setup: Setup, sources: list[Source], thinks: bool | None) -> None:
     vocabulary, options = setup.vocabulary, setup.options
+    labels = (setup.labels or _classes(setup, sources[0])) if setup.texts else []
     reader, tally = Reader(options), Tally()
-    writer = StoreWriter(file, len(vocabulary.tokenizer))
+    writer = StoreWriter(file, len(vocabulary.tokenizer), labelled=bool(setup.texts))
     form = setup.form(bool(thinks)) if setup.is_chat else None
     drafter = Drafter(vocabulary, form, options, setup.max_length, thinks, setup.marked_up, tally)
-    encoder = Encoder(drafter, writer)
+    encoder = (
+        ClassEncoder(drafter, writer, setup.texts, labels)
+        if setup.texts
+        else Encoder(drafter, writer)
+    )
     encoder.encode(reader.examples(sources[0]))
     units, classes = len(writer), dict(tally.classes)
     for source in sources[1:]:
@@ -96,6 +121,7 @@ def _fill(file: IO[bytes], setup: Setup, sources: list[Source], thinks: bool | N
         columns=[each for at, each in enumerate(columns) if each not in columns[:at]],
         unused_columns=sorted(reader.unused)[:20],
         special_ids=sorted(vocabulary.added_ids.intersection(np.flatnonzero(writer.seen).tolist())),
+        labels=labels,
         undated=encoder.undated.hexdigest() if form and form.template.dates else "",
     )
     places: dict[str, Any] = {"parts": reader.places.parts, "firsts": reader.places.firsts}

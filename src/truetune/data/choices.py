@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from truetune.data.build import Built
+from truetune.data.labels import listed
 from truetune.data.setup import KINDS, Setup
 from truetune.data.template import TODAY
 from truetune.progress import Choice
@@ -12,7 +13,9 @@ def data_choices(setup: Setup, built: Built) -> Iterator[Choice]:
     """Each value is one that its option takes back, to the same effect."""
     options, facts = setup.options, built.facts
     rows = KINDS[setup.kind]
-    if built.tally.classes:
+    if facts.labels:
+        rows += f", of {len(facts.labels):,} classes: {listed(facts.labels)}"
+    elif built.tally.classes:
         rows = "texts with labels; each label is trained as the answer of a chat"
     yield Choice("task", setup.task, f"the rows are {rows}")
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from truetune.data.dialect import END_THINK, split_reasoning
 from truetune.data.escaping import escaped
-from truetune.data.examples import Chat, Dropped, Example, Text, Tokens, Turn
+from truetune.data.examples import Chat, Dropped, Example, Labelled, Text, Tokens, Turn
+from truetune.data.labels import labelled
 from truetune.data.tally import Tally
 from truetune.data.template import MARKER
 from truetune.data.templated import found_turns, is_prompt
@@ -13,7 +14,7 @@ from truetune.data.turns import ChatFormat
 from truetune.data.vocabulary import Vocabulary
 from truetune.options import Options
 
-Draft = list[Turn] | Text | Tokens
+Draft = list[Turn] | Text | Tokens | Labelled
 _CHAT_START = re.compile(rf"\s*(<s>)?\s*({MARKER.pattern}|\[INST\])")
 
 
@@ -38,6 +39,8 @@ class Drafter:
         """None for a row that the user asked to leave out. Raises `BadRow`."""
         if isinstance(example, Tokens):
             return example
+        if self.options.task == "classify":
+            return labelled(example)
         if self.form is None:
             assert isinstance(example, Text)
             return self._document(number, example)

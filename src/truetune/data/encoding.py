@@ -1,13 +1,14 @@
 """Examples to token rows. Batches are tokenised on a thread while the next is rendered."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from truetune.data.class_texts import ClassTexts
 from truetune.data.drafts import Draft, Drafter
-from truetune.data.examples import BadRow, Example, Text, Tokens, Turn
+from truetune.data.examples import BadRow, Example, Labelled, Text, Tokens, Turn
 from truetune.data.store import Spanned, StoreWriter, Units
 
 BATCH = 2**19
@@ -148,10 +149,42 @@ class Encoder:
             self.undated.update(f"{prompt}\0{target}\0".encode(errors="replace"))
 
 
+class ClassEncoder(Encoder):
+    """A row is the text's tokens and then, as its only target, the index of its label."""
+
+    def __init__(
+        self, drafter: Drafter, writer: StoreWriter, texts: ClassTexts, labels: Sequence[str]
+    ) -> None:
+        super().__init__(drafter, writer)
+        self._texts = texts
+        self._indices = {label: index for index, label in enumerate(labels)}
+
+    def _tokenise(self, batch: Batch) -> tuple[Ids, Ids]:
+        texts = [draft for _, draft in batch if isinstance(draft, Labelled)]
+        return iter(self._texts.whole(texts)), iter(())
+
+    def _write(self, batch: Batch, opening: Ids, continuing: Ids) -> None:
+        units = Units()
+        for (number, draft), ids in zip(batch, opening, strict=True):
+            assert isinstance(draft, Labelled)
+            if draft.label not in self._indices:
+                self.tally.add("label-unseen", number, f"has {draft.label[:60]!r}")
+                continue
+            policy = self._overlong(number, len(ids)) if len(ids) > self.max_length else "truncate"
+            if policy == "drop":
+                continue
+            if not (ids := self._texts.fitted(ids, draft.system) if policy else ids):
+                self.tally.add("unreadable", number, "has no token to read, padding aside")
+                continue
+            self.tally.add_label(draft.label)
+            units.add(number, [([*ids, self._indices[draft.label]], [len(ids), len(ids) + 1])])
+        self.writer.add(units)
+
+
 def _size(draft: Draft) -> int:
     if isinstance(draft, Tokens):
         return len(draft.ids)
-    if isinstance(draft, Text):
+    if isinstance(draft, Text | Labelled):
         return len(draft.text)
     return sum(len(prompt) + len(target) for prompt, target, _ in draft)
 

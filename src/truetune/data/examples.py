@@ -85,6 +85,14 @@ class Tokens:
     is_target: NDArray[np.bool_]
 
 
+class Labelled(NamedTuple):
+    """A chat of one question, as a classifier takes it."""
+
+    system: str
+    text: str
+    label: str = ""
+
+
 Example = Chat | Text | Tokens
 
 

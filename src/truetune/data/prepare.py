@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -20,6 +20,7 @@ from truetune.data.split import FEWEST_ROWS, default_share, held_out
 from truetune.data.store import Rows
 from truetune.data.tally import Account
 from truetune.data.turns import ChatFormat
+from truetune.data.vocabulary import Vocabulary
 from truetune.findings import Finding, Stopped, UsageError, errors
 from truetune.options import Options
 from truetune.progress import Choice, ShownRow
@@ -34,6 +35,8 @@ class Prepared:
     whole: Rows
     """All of DATA, before any share was held out."""
     task: str
+    labels: list[str]
+    """A classifier's classes, in the order of its outputs."""
     tokenizer: Any
     vocab_size: int
     """The embedding rows that are needed."""
@@ -63,6 +66,12 @@ class Prepared:
     def show(self, row: Row) -> ShownRow:
         ids, flags = row.ids.tolist(), [False, *row.is_target[1:].tolist()]
         decode = self.tokenizer.backend_tokenizer.decode
+        if row.labelled:
+            *ids, index = ids
+            labels = [IGNORED] * (len(ids) - 1) + [index]
+            return ShownRow(
+                row.number, ids, labels, [(decode(ids, False), False)], self.labels[index]
+            )
         pieces, at = [], 0
         for trained, run in groupby(flags):
             end = at + len(list(run))
@@ -78,7 +87,13 @@ class Prepared:
         self.tokenizer.save_pretrained(folder)
 
 
-def prepare(model: str, data: Any, options: Options) -> Prepared:
+def prepare(
+    model: str,
+    data: Any,
+    options: Options,
+    vocabulary: Vocabulary | None = None,
+    labels: Sequence[str] = (),
+) -> Prepared:
     """Loads the model's tokenizer and config, and never its weights."""
     source = open_source(data)
     given = options.eval
@@ -87,11 +102,11 @@ def prepare(model: str, data: Any, options: Options) -> Prepared:
         source.validation if given is None else None if off or isinstance(given, float) else given
     )
     sources = [source] if apart is None else [source, open_source(apart)]
-    setup = Setup(model, source, options)
+    setup = Setup(model, source, options, vocabulary, labels)
     built = build(setup, sources)
     store, facts, vocabulary = built.store, built.facts, setup.vocabulary
 
-    account = Account(built.tally, len(store.positions), built.places.where, options)
+    account = Account(built.tally, len(store.positions), built.places.where, setup.options)
     account.refuse_unreadable()
     findings = [*account.findings(setup.max_length, vocabulary.context), *_left_out(source)]
     whole, held = (Rows(store, u) for u in np.split(np.arange(len(store.keys)), [facts.units]))
@@ -111,12 +126,14 @@ def prepare(model: str, data: Any, options: Options) -> Prepared:
         vocabulary.tokenizer.chat_template = saved.template.text
     fingerprint = hashlib.sha256(train.units.tobytes())
     fingerprint.update(facts.undated.encode() or store.keys.tobytes())
+    fingerprint.update("\0".join(facts.labels).encode())
     new = sorted({*vocabulary.new_ids, *(i for i in facts.special_ids if i >= vocabulary.rows)})
     return Prepared(
         train=train,
         eval=held,
         whole=whole,
         task=setup.task,
+        labels=facts.labels,
         tokenizer=vocabulary.tokenizer,
         vocab_size=max(vocabulary.rows, len(vocabulary.tokenizer) if new else 0),
         new_token_ids=new,
@@ -134,6 +151,8 @@ def prepare(model: str, data: Any, options: Options) -> Prepared:
 def _split(whole: Rows, given: float | None, seed: int) -> tuple[Rows, Rows, Choice]:
     share = given or default_share(len(whole))
     held = held_out(whole.keys, share, seed) if share else np.zeros(len(whole), bool)
+    if whole.store.labelled:
+        held &= np.isin(whole.classes, whole.classes[~held])  # each class needs a row to learn from
     if held.any():
         why = f"{held.sum():,} seeded rows, none of which is also trained on"
         choice = Choice("eval", share, why)

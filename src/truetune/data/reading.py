@@ -102,7 +102,7 @@ class Reader:
             except UnclearShape as unclear:
                 row = next(row for row in rows if tuple(row) == keys)
                 table = not part.name.endswith((".json", ".jsonl", "the data"))
-                problems.append(advice(part.name, row, unclear, table=table))
+                problems.append(advice(part.name, row, unclear, self.options.task, table=table))
             else:
                 try:
                     return {keys: self._note(shape, keys)}

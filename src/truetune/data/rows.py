@@ -14,6 +14,12 @@ class Row:
     is_target: NDArray[np.bool_]
     number: int = 0
     """The data's row that it came from, from 1."""
+    labelled: bool = False
+    """The last id is no token, but the index of the text's class."""
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids) - self.labelled
 
     @property
     def target_positions(self) -> NDArray[np.intp]:

@@ -1,8 +1,11 @@
 """What a job's data and model call for: the task, the template and the length of a row."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
 
+from truetune.data.class_texts import ClassTexts
 from truetune.data.dialect import ANSWER, QUESTION
 from truetune.data.examples import BadRow, Chat, Example, Text, Tokens
 from truetune.data.reading import SAMPLE, Reader
@@ -12,7 +15,7 @@ from truetune.data.templated import is_templated
 from truetune.data.turns import ChatFormat
 from truetune.data.vocabulary import Vocabulary
 from truetune.findings import UsageError
-from truetune.options import Options
+from truetune.options import Options, flag
 
 WINDOW = 2048
 KINDS = {
@@ -20,16 +23,27 @@ KINDS = {
     "text": "plain text",
     "templated": "text that already has the chat template applied",
     "tokens": "ready token ids",
+    "classify": "texts with labels",
 }
 
 
 class Setup:
-    def __init__(self, model: str, source: Source, options: Options) -> None:
+    def __init__(
+        self,
+        model: str,
+        source: Source,
+        options: Options,
+        vocabulary: Vocabulary | None = None,
+        labels: Sequence[str] = (),
+    ) -> None:
+        """`vocabulary` and `labels` are those of a finished run, when its model is used."""
         self.model, self.options = model, options
         # The data goes first, so that a wrong file is refused before the slow imports.
         examples = (example for _, example in Reader(options).examples(source))
         sample = [each for each in islice(examples, SAMPLE) if not isinstance(each, BadRow)]
-        self.vocabulary = Vocabulary.of(model)
+        self.vocabulary = vocabulary or Vocabulary.of(
+            model, trust_remote_code=options.trust_remote_code
+        )
         self._has_template = bool(self.vocabulary.tokenizer.chat_template or options.chat_template)
         self.form = cache(self._form)
         self.marked_up = self._is_marked_up(sample)
@@ -37,8 +51,15 @@ class Setup:
         self.is_chat = self.kind in ("chat", "templated")
         masked = any(isinstance(e, Tokens) and not e.is_target[1:].all() for e in sample)
         self.task = options.task or ("chat" if self.is_chat or masked else "text")
+        self.labels = list(labels)
+        self.asked_to_classify = options.task == "classify"
+        if self.kind == "classify":
+            self.task, self.options = "classify", replace(options, task="classify")
         self._refuse_idle_options()
         self.max_length = self._max_length()
+        self.texts = None
+        if self.kind == "classify":
+            self.texts = ClassTexts(self.vocabulary, self.max_length, options.keep)
 
     @property
     def asked_to_think(self) -> bool | None:
@@ -48,7 +69,10 @@ class Setup:
     @cached_property
     def template(self) -> tuple[str, str, str]:
         """Its source, its name as --chat-template takes it, and why it is the one."""
-        return find_template(self.options.chat_template, self.model, self.vocabulary)
+        options = self.options
+        return find_template(
+            options.chat_template, self.model, self.vocabulary, options.trust_remote_code
+        )
 
     def _form(self, thinks: bool) -> ChatFormat:
         tokenizer, options = self.vocabulary.tokenizer, self.options
@@ -87,6 +111,8 @@ class Setup:
         return None
 
     def stops(self, thinks: bool) -> tuple[str, ...]:
+        if self.kind == "classify":
+            return ()
         form = self.form(thinks) if self.is_chat else self._optional_form()
         return form.marks.stops if form else tuple(self.vocabulary.stops)
 
@@ -105,6 +131,9 @@ class Setup:
         return 2 * sum(is_templated(text, form.marks) for text in texts) >= len(texts)
 
     def _kind(self, sample: list[Example], name: str) -> str:
+        with_labels = all(isinstance(each, Chat) and each.label for each in sample)
+        if self.options.task == "classify" or (sample and with_labels and not self.options.task):
+            return "classify"
         if not sample or isinstance(sample[0], Chat):
             return "chat"
         if isinstance(sample[0], Tokens):
@@ -117,6 +146,16 @@ class Setup:
         return "templated" if self.marked_up and self.options.task != "text" else "text"
 
     def _refuse_idle_options(self) -> None:
+        if self.kind == "classify":
+            for name in ("chat_template", "template_args", "train_on"):
+                if getattr(self.options, name) != getattr(Options, name):
+                    raise UsageError(
+                        f"{flag(name)} has no effect on a classifier. Leave it out, or train the "
+                        "label as an answer with --task chat."
+                    )
+            return
+        if self.options.keep != Options.keep:
+            raise UsageError(f"--keep has no effect on {KINDS[self.kind]}. Leave it out.")
         if self.kind != "chat" and self.options.system:
             raise UsageError(f"--system has no effect on {KINDS[self.kind]}. Leave it out.")
         if not self.is_chat and self.options.train_on == "last":

@@ -190,18 +190,27 @@ def recognise(keys: Sequence[str], given: Mapping[str, str], task: str | None) -
     """From the names of a row's columns, and the user's --columns and --task."""
     columns = _Columns(keys, given)
     roles, free, take, has = columns.roles, columns.free, columns.take, columns.has
-    if not given and take("ids", names.IDS):
+    if not given and task != "classify" and take("ids", names.IDS):
         take("labels", ["labels"])
         take("attention flags", ["attentionmask"])
         take("target flags", ["completionmask", "assistantmasks", "lossmask"])
         return Shape("tokens", roles)
-    if task == "text" or given.keys() == {"text"}:
+    if task == "text" or (given.keys() == {"text"} and task != "classify"):
         if not take("text", names.TEXT):
             raise UnclearShape(
                 "--task text needs a column of text. (To train on all of a chat, leave that out "
                 "and add --train-on all)"
             )
         return Shape("text", {"text": roles["text"]})
+    if task == "classify":
+        columns.rename("prompt", "text")
+        columns.rename("answer", "label")
+        if not (
+            take("label", names.LABEL + names.ANSWER) and take("text", names.TEXT + names.PROMPT)
+        ):
+            raise UnclearShape("--task classify needs a column of text and one of labels")
+        take("system", names.SYSTEM)
+        return Shape("labels", roles)
     if not roles.keys() & {"answer", "label", "messages"}:
         _refuse_preferences(free)
     take("system", names.SYSTEM)
@@ -289,13 +298,14 @@ def by_values(rows: Sequence[Fields]) -> dict[str, str]:
     return {"text": text, "label": label} if clear else {}
 
 
-def advice(name: str, row: Fields, unclear: UnclearShape, *, table: bool) -> str:
+def advice(name: str, row: Fields, unclear: UnclearShape, task: str | None, *, table: bool) -> str:
     """The columns with a sample each, and the line to add."""
     samples = "".join(f"\n  {key[:60]!r}: {repr(row[key])[:70]}" for key in list(row)[:30])
     texts = [key for key in row if isinstance(row[key], str) and not row[key].isdecimal()]
     usable = [key for key in row if normal(key) not in ("id", "idx", "index")] or list(row)
     pair = (texts if len(texts) > 1 and texts[0] in usable else usable)[:2]
-    roles = ("prompt", "answer") if len(pair) > 1 else ("text",)
+    both = ("text", "label") if task == "classify" else ("prompt", "answer")
+    roles = both if len(pair) > 1 else ("text",)
     numbers = ",".join(f"{r}={list(row).index(k) + 1}" for r, k in zip(roles, pair, strict=False))
     named = ",".join(f"{role}={key}" for role, key in zip(roles, pair, strict=False))
     if any("," in key or len(key) > 40 for key in pair):

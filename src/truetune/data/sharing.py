@@ -51,6 +51,6 @@ def share_saved(steps: Iterable[Sequence[Row]]) -> float:
     """The share of the steps' tokens that the fast path never computes."""
     tokens = computed = 0
     for rows in steps:
-        tokens += sum(len(row.ids) for row in rows)
+        tokens += sum(row.tokens for row in rows)
         computed += computed_tokens(branches) if (branches := walk(rows)) else 0
     return 1 - computed / tokens if tokens else 0.0

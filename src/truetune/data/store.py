@@ -49,8 +49,9 @@ class Units:
 
 
 class StoreWriter:
-    def __init__(self, file: IO[bytes], vocab_size: int) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], vocab_size: int, labelled: bool) -> None:
+        """In `labelled` rows, the one target is the index of a class and not a token."""
+        self._file, self._labelled = file, labelled
         self.seen = np.zeros(vocab_size + 1, bool)
         """Which ids occur. The last stands for all that are past the vocabulary."""
         self._columns = {name: array("q") for name in ("lengths", "targets", "sizes", "numbers")}
@@ -64,7 +65,6 @@ class StoreWriter:
         if not units.numbers:
             return
         ids = np.frombuffer(units.ids, np.int32)
-        self.seen[np.minimum(ids, len(self.seen) - 1)] = True
         lengths = np.array(units.lengths)
         starts = np.cumsum(lengths) - lengths
         edges = np.zeros(len(ids) + 1, np.int8)
@@ -72,6 +72,8 @@ class StoreWriter:
         np.add.at(edges, units.spans[1::2], -1)
         is_target = np.cumsum(edges[:-1], dtype=np.int8).astype(bool)
         is_target[starts] = False
+        tokens = ids[~is_target] if self._labelled else ids
+        self.seen[np.minimum(tokens, len(self.seen) - 1)] = True
         packed = np.where(is_target, ids | TARGET, ids)
         self._file.write(packed.data)
         bounds = np.append(starts, len(ids))[np.cumsum([0, *units.sizes])].tolist()
@@ -86,6 +88,7 @@ class StoreWriter:
             **self._columns,
             "keys": np.frombuffer(self._keys, np.int64),
             "positions": positions,
+            "labelled": self._labelled,
             "notes": np.frombuffer(json.dumps(notes).encode(), np.uint8),
         }
         np.savez(self._file, **arrays)
@@ -104,7 +107,7 @@ class Store:
         with np.load(file, allow_pickle=False) as index:
             self.lengths, self.targets = index["lengths"], index["targets"]
             self.sizes, self.numbers, self.keys = index["sizes"], index["numbers"], index["keys"]
-            self.positions = index["positions"]
+            self.positions, self.labelled = index["positions"], bool(index["labelled"])
             self.notes: dict[str, Any] = json.loads(index["notes"].tobytes())
         self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.tokens: Packed = np.frombuffer(self._map, np.int32, count, _HEADER)
@@ -133,7 +136,7 @@ class Rows:
             first, number = store.firsts[unit], int(store.numbers[unit])
             for at in range(first, first + store.sizes[unit]):
                 packed = store.tokens[store.starts[at] :][: store.lengths[at]]
-                rows.append(Row(packed & ~TARGET, packed < 0, number))
+                rows.append(Row(packed & ~TARGET, packed < 0, number, store.labelled))
         return rows
 
     @cached_property
@@ -142,8 +145,13 @@ class Rows:
 
     @property
     def lengths(self) -> Indices:
-        """Of each sequence."""
-        return self.store.lengths[self._sequences]
+        """The tokens in each sequence."""
+        return self.store.lengths[self._sequences] - self.store.labelled
+
+    @property
+    def classes(self) -> Packed:
+        """The index of each labelled row's class."""
+        return self.store.tokens[self.store.starts[self._sequences] + self.lengths] & ~TARGET
 
     @property
     def numbers(self) -> Indices:
@@ -157,7 +165,8 @@ class Rows:
 
     @cached_property
     def longest(self) -> int:
-        return int(self.lengths.max(initial=0))
+        """The most ids in a `Row`."""
+        return int(self.store.lengths[self._sequences].max(initial=0))
 
     @cached_property
     def tokens(self) -> int:

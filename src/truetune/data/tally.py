@@ -23,6 +23,10 @@ _UNUSABLE = {
         "have labels that differ from their input_ids",
         "Give each position its own id or -100 as its label: truetune does the shifting",
     ),
+    "label-unseen": (
+        "have a label that no training row has",
+        "Spell it as the training rows do, or add rows of that class to them",
+    ),
     "labels-shape": ("do not have one label for each token", "Make the labels as long as the ids"),
 }
 """By the kind of `BadRow`, which is the finding's code too: what is the matter, and the remedy."""
@@ -134,8 +138,10 @@ class Account:
         what = f"are longer than the --max-length of {max_length:,} tokens"
         figures = {"max_length": max_length, "longest": longest}
         if self.options.overlong == "stop":
-            what += ", so their answers would be cut off"
+            what += ", so their answers would be cut off" * (self.options.task != "classify")
             fix += " --overlong drop leaves them out, and --overlong truncate keeps what fits."
+            if self.options.task == "classify":
+                fix += " --keep start, end or both says which part of a text that is."
             return self._finding("overlong", "answer-truncated", "error", what, fix, **figures)
         if self.options.overlong == "drop":
             what += ", and were left out"

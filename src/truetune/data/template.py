@@ -104,7 +104,9 @@ class Template:
             raise Refused(f"is refused by the chat template ({str(error)[:200]})") from None
 
 
-def find_template(name: str | None, model: str, vocabulary: Vocabulary) -> tuple[str, str, str]:
+def find_template(
+    name: str | None, model: str, vocabulary: Vocabulary, trust_remote_code: bool = False
+) -> tuple[str, str, str]:
     """The template's source, its name as --chat-template takes it, and why it is the one."""
     own = _source(vocabulary.tokenizer)
     if own and name in (None, model):
@@ -124,7 +126,7 @@ def find_template(name: str | None, model: str, vocabulary: Vocabulary) -> tuple
     else:
         from transformers import AutoTokenizer
 
-        lender = load_pretrained(AutoTokenizer, name)
+        lender = load_pretrained(AutoTokenizer, name, trust_remote_code)
         if not (source := _source(lender)):
             raise UsageError(f"{name} has no chat template. Give --chat-template another model.")
         added = (token.content for token in lender.added_tokens_decoder.values())

@@ -19,16 +19,18 @@ NO_CONTEXT_LIMIT = 2**20
 """For a model whose config states none, such as a recurrent one."""
 
 
-def load_pretrained(kind: Any, model: str) -> Any:
-    """A tokenizer or a config. Code that comes with a model is never run."""
+def load_pretrained(kind: Any, model: str, trust_remote_code: bool = False) -> Any:
+    """A tokenizer or a config."""
     if not Path(model).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise UsageError(f"There is no model folder {model!r}. A Hub model is OWNER/NAME.")
     try:
-        return kind.from_pretrained(model, trust_remote_code=False)
+        return kind.from_pretrained(model, trust_remote_code=trust_remote_code)
     except Exception as error:  # the Hub's client and each model's classes raise many kinds
         reason = " ".join(str(error).split())[:400]
-        if "trust_remote_code" in str(error):
-            reason = "it needs code of its own, which truetune never runs"
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            raise UsageError(
+                f"{model} brings code of its own. If you trust it, add --trust-remote-code."
+            ) from None
         raise UsageError(
             f"Cannot load the model {model!r}. Give a folder that holds config.json and a "
             f"tokenizer, or a Hub name (after `hf auth login`, if it is gated). Cause: {reason}"
@@ -50,11 +52,14 @@ class Vocabulary:
         self._index()
 
     @classmethod
-    def of(cls, model: str) -> "Vocabulary":
+    def of(
+        cls, model: str, saved: str | None = None, *, trust_remote_code: bool = False
+    ) -> "Vocabulary":
+        """`saved` is a folder whose tokenizer takes the place of the model's."""
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-        config = load_pretrained(AutoConfig, model).get_text_config()
-        tokenizer = load_pretrained(AutoTokenizer, model)
+        config = load_pretrained(AutoConfig, model, trust_remote_code).get_text_config()
+        tokenizer = load_pretrained(AutoTokenizer, saved or model, trust_remote_code)
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) < 32:
             raise UsageError(f"{model} has no usable tokenizer. Add its tokenizer.json.")
         configs = [config]
@@ -62,11 +67,13 @@ class Vocabulary:
             configs.append(GenerationConfig.from_pretrained(model))
         ends = (getattr(each, "eos_token_id", None) for each in configs)
         stops: list[Any] = [i for end in ends for i in (end if isinstance(end, list) else [end])]
-        context = getattr(config, "max_position_embeddings", None) or NO_CONTEXT_LIMIT
         rows = getattr(config, "vocab_size", None) or len(tokenizer)
         # A config's default can name an ordinary token of another tokenizer.
         return cls(
-            tokenizer, rows, context, [i for i in stops if i in tokenizer.added_tokens_decoder]
+            tokenizer,
+            rows,
+            _context(config),
+            [i for i in stops if i in tokenizer.added_tokens_decoder],
         )
 
     def _index(self) -> None:
@@ -164,6 +171,26 @@ class Vocabulary:
         """The ids of a line break, which takes the leading space if the tokenizer adds one."""
         alone, line, after = self._encode(["a", "\n", "\na"])
         return line if line + alone != after else []
+
+
+def is_encoder(config: Any) -> bool:
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING
+
+
+def _context(config: Any) -> int:
+    positions: int = getattr(config, "max_position_embeddings", None) or NO_CONTEXT_LIMIT
+    if not is_encoder(config):
+        return positions
+    import torch
+    from transformers import AutoModel
+
+    with torch.device("meta"):
+        modules = dict(AutoModel.from_config(config).named_modules())
+    # RoBERTa and its kin count positions from just after the pad token's id.
+    pad = getattr(modules.get("embeddings.position_embeddings"), "padding_idx", None)
+    return positions if pad is None else positions - pad - 1
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:

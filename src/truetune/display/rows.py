@@ -23,6 +23,10 @@ def highlighted(screen: Screen, row: ShownRow, *, brief: bool = False) -> list[T
         f": {wording.counted(len(row.input_ids), 'token')}, {targets:,} of them ",
         (f"{opening}trained{closing}", TARGET),
     )
+    if row.label is not None:
+        label = Text.assemble(opening, text(row.label), closing, style=TARGET)
+        count = wording.counted(len(row.input_ids), "token")
+        heading = Text.assemble((f"Row {row.row}", "bold"), f": {count}, with the label ", label)
     pieces = []
     for words, trained in row.pieces:
         piece = _shortened(words) if brief else text(words)

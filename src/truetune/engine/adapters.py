@@ -55,7 +55,8 @@ def _new(
     model: Any, found: Survey, options: Options, token_ids: list[int], new_modules: Sequence[str]
 ) -> tuple[Any, list[Choice]]:
     pools = found.objective.pools
-    whole = sorted({*new_modules, found.head}) if pools else []
+    beside_head = {name for name in new_modules if not name.startswith(f"{found.head}.")}
+    whole = sorted({*beside_head, found.head}) if pools else []
     targets = _targets(found, options.target_modules, whole)
     alpha = options.alpha or options.rank
     tables = [name for name, m in model.named_modules() if m is model.get_input_embeddings()]

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -91,7 +91,7 @@ class Checkpoint:
                     trust_remote_code=self.trust_remote_code,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
-                    **quantization.arguments(config, quantize, dtype, [*outside, "pooler"]),
+                    **quantization.arguments(config, quantize, dtype, [*outside, ".*pooler"]),
                     **arguments,
                 )
         except (OSError, ValueError, ImportError, SafetensorError) as error:
@@ -102,6 +102,10 @@ class Checkpoint:
         if lacking := sorted(absent - new if objective.pools else absent):
             raise _weights_missing(self.name, lacking)
         return model, sorted({key.rpartition(".")[0] for key in new})
+
+
+Reader = Callable[[str, Objective, bool], Checkpoint]
+"""`Checkpoint`, or something that loads in another way."""
 
 
 def _weights_missing(name: str, tensors: list[str]) -> Stopped:
@@ -137,20 +141,27 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def save(model: Any, folder: Path, stop_token_ids: list[int], resized: bool) -> None:
+def save(
+    model: Any,
+    folder: Path,
+    stop_token_ids: list[int],
+    resized: bool,
+    state: dict[str, torch.Tensor] | None = None,
+) -> None:
+    """`state` stands in for the model's own tensors, where those are spread over devices."""
     base = unwrapped(model)
     if generates := base.can_generate():
         _prepare_generation(base.generation_config, stop_token_ids)
     with quiet():
         if base is model:
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, state_dict=state)
             for name in PROCESSOR_FILES:  # a vision wrapper is served only with these
                 if file := cached_file(
                     base.name_or_path, name, _raise_exceptions_for_missing_entries=False
                 ):
                     shutil.copyfile(file, folder / name)
         else:
-            model.save_pretrained(folder, save_embedding_layers=resized)
+            model.save_pretrained(folder, save_embedding_layers=resized, state_dict=state)
             # An adapter's own config has no place for stop tokens or label names.
             (base.generation_config if generates else base.config).save_pretrained(folder)
 
@@ -179,13 +190,14 @@ def load_saved(
     attention: str | None,
     quantize: str = "none",
     trust_remote_code: bool = False,
+    reader: Reader = Checkpoint,
 ) -> Any:
     """A run's `model` folder. `quantize` is how its base was held in training."""
     adapter = (folder / "adapter_config.json").exists()
     name = (
         PeftConfig.from_pretrained(str(folder)).base_model_name_or_path if adapter else str(folder)
     )
-    checkpoint = Checkpoint(name, saved_objective(folder), trust_remote_code)
+    checkpoint = reader(name, saved_objective(folder), trust_remote_code)
     model = checkpoint.load(device, dtype, quantize, attn_implementation=attention)[0]
     if not adapter:
         return model

@@ -32,11 +32,10 @@ def prove_data(prepared: Prepared) -> list[Finding]:
 
 def _rules(prepared: Prepared) -> list[doctor.Rule]:
     tokenizer = prepared.tokenizer
-    rules = [
-        doctor.has_targets(),
-        doctor.fits(prepared.max_length),
-        doctor.within(prepared.vocab_size),
-    ]
+    rules = [doctor.fits(prepared.max_length), doctor.within(prepared.vocab_size)]
+    if prepared.task == "classify":
+        return rules
+    rules.insert(0, doctor.has_targets())
     if prepared.task == "chat":
         # Ready token ids may be meant to run on, as windows of text do.
         severity: Any = "error" if prepared.form else "warning"

@@ -102,7 +102,7 @@ class Loop:
             loss=outcome.loss,
             grad_norm=outcome.grad_norm,
             lr=self._job.schedule.lr(started.step),
-            tokens=sum(len(row.ids) for row in started.rows),
+            tokens=sum(row.tokens for row in started.rows),
             targets=sum(targets),
             seconds=now - self._clock,
             skipped=outcome.skipped,

@@ -98,7 +98,12 @@ def _objection(code: str, why: str, **evidence: float) -> Finding:
 
 
 def choose_path(
-    layout: Layout, rows: list[Row], workload: Workload, options: Options, journal: Journal
+    layout: Layout,
+    rows: list[Row],
+    workload: Workload,
+    options: Options,
+    journal: Journal,
+    encoder: bool = False,
 ) -> None:
     with layout.perturbed():
         reference = _reference(layout, rows)
@@ -108,6 +113,8 @@ def choose_path(
 
         if options.engine == "plain":
             choice = Choice("engine", "plain", "as asked")
+        elif encoder and options.engine == "auto":
+            choice = Choice("engine", "plain", "an encoder's rows have no work in common")
         else:
             choice = _try_fast(reference, workload, options, journal)
         if choice.value == "plain":
