@@ -42,7 +42,8 @@ def prepared(monkeypatch):
     def prepared(data, tokenizer=None, **options):
         tokenizer = tokenizer or tiny.tokenizer()
         with monkeypatch.context() as patch:
-            patch.setattr(Vocabulary, "of", lambda _, **_: Vocabulary(tokenizer, len(tokenizer), 8192))
+            vocabulary = Vocabulary(tokenizer, len(tokenizer), 8192)
+            patch.setattr(Vocabulary, "of", lambda *_, **__: vocabulary)
             return prepare("tiny", data, Options(**options))
 
     return prepared
@@ -51,4 +52,4 @@ def prepared(monkeypatch):
 @pytest.fixture
 def trained():
     """The trained runs of text, over all sequences."""
-    return lambda ready, **_: [text for row in ready.shown() for text, on in row.pieces if on]
+    return lambda ready: [text for row in ready.shown() for text, on in row.pieces if on]

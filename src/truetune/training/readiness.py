@@ -92,7 +92,10 @@ def plan_job(model: str, data: object, options: Options, journal: Journal) -> Jo
     outline = loading.Checkpoint(model, objective, options.trust_remote_code).outline()
     width = outline.get_input_embeddings().embedding_dim
     train = prepared.train
-    schedule, timing = plan_schedule(options, len(train), train.tokens, width)
+    encoder = objective.pools and is_encoder(outline.config)
+    schedule, timing = plan_schedule(
+        options, len(train), train.tokens, width, classifier=objective.pools, encoder=encoder
+    )
     job = Job(
         model,
         options,
@@ -101,7 +104,7 @@ def plan_job(model: str, data: object, options: Options, journal: Journal) -> Jo
         width,
         objective,
         quantization.of_checkpoint(outline.config),
-        encoder=objective.pools and is_encoder(outline.config),
+        encoder=encoder,
     )
     saved = share_saved(islice(job.steps(), STEPS_LOOKED_AT))
     journal.report.data = describe(prepared) | {"shared_share": saved}

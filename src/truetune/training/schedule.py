@@ -12,6 +12,8 @@ from truetune.progress import Choice
 STEPS_TO_LEARN = 100
 """A small set is passed over until it has given about this many steps."""
 MOST_EPOCHS = 10
+CLASSIFIER_STEPS, CLASSIFIER_EPOCHS = 1000, 3
+"""A classifier has a new head and one target in a row: it takes more passes, up to these."""
 MOST_TOKENS_IN_A_STEP = 32_768
 
 
@@ -41,8 +43,19 @@ def default_lr(method: str, steps: int, width: int) -> float:
     return float(f"{rate:.1g}")
 
 
+def encoder_lr(method: str, width: int) -> float:
+    """The usual rates for BERT-base. A narrower encoder needs more, and a wider one bears less."""
+    return float(f"{(1e-3 if method == 'lora' else 4e-5) * min(2, 768 / width):.1g}")
+
+
 def plan_schedule(
-    options: Options, rows: int, tokens: int, width: int
+    options: Options,
+    rows: int,
+    tokens: int,
+    width: int,
+    *,
+    classifier: bool = False,
+    encoder: bool = False,
 ) -> tuple[Schedule, list[Choice]]:
     choices = []
 
@@ -62,11 +75,18 @@ def plan_schedule(
     if options.steps is None:
         wanted = min(MOST_EPOCHS, math.ceil(STEPS_TO_LEARN / per_epoch))
         why = "one pass gives enough steps" if wanted == 1 else "a small set needs several passes"
+        more = min(CLASSIFIER_EPOCHS, math.ceil(CLASSIFIER_STEPS / per_epoch))
+        if classifier and more > wanted:
+            wanted, why = more, "a classifier's new head needs several passes"
         epochs = settle("epochs", wanted, why)
     whole_steps = math.ceil(round(epochs * per_epoch, 6))
     steps = int(settle("steps", max(1, whole_steps), f"{per_epoch:,} in an epoch"))
     kind = "LoRA" if options.method == "lora" else "a full fine-tune"
-    peak = settle("lr", default_lr(options.method, steps, width), f"for {kind} of {steps:,} steps")
+    if encoder:
+        peak = settle("lr", encoder_lr(options.method, width), f"for {kind} of an encoder")
+    else:
+        rate = default_lr(options.method, steps, width)
+        peak = settle("lr", rate, f"for {kind} of {steps:,} steps")
     warmup = settle("warmup", min(100, round(0.05 * steps)), "5% of the steps, and at most 100")
     warmup = math.ceil(round(warmup * steps, 6)) if warmup < 1 else int(warmup)
     if warmup > steps:
