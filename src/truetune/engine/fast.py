@@ -74,6 +74,9 @@ class FastPath(Path):
             parts.append((losses[: len(tree.owners)], tree.owners))
         return Losses.join(parts, self.machine.device)
 
+    def passes(self, rows: Sequence[Row]) -> int:
+        return sum(1 for _ in self._micro_batches(rows))
+
     def prepare(self, workload: Workload, budget: int, state_bytes: int) -> None:
         self.release()
         self.shapes, self.plan = [], memory.Plan(UNLIMITED)

@@ -28,7 +28,7 @@ from truetune.engine.fast import Accelerators, FastPath
 from truetune.engine.layout import Arrays, Measurement, Movement, Outcome, Reading, Route, Unfit
 from truetune.engine.lean_optimizer import LeanOptimizer
 from truetune.engine.machine import Machine
-from truetune.engine.optimizer import AdamW
+from truetune.engine.optimizer import AdamW, Optimizer
 from truetune.engine.overrides import attention_named
 from truetune.engine.paths import Losses, Workload
 from truetune.engine.plain import PlainPath
@@ -46,11 +46,13 @@ SHRINK_AFTER_OVERFLOW, TRIES_TO_FIT = 0.85, 5
 
 
 class OneDevice:
+    """Also one rank of a mesh, whose layouts override the small private methods."""
+
     def __init__(self, name: str, needs: Needs, options: Options, machine: Machine) -> None:
         self.machine, self.precision = machine, machine.precision
         self.runs_ahead = machine.device.type == "cuda"
         self._cleanup = ExitStack()
-        free = machine.free_memory()
+        free = self._free_memory()
         self._budget = min(free, options.max_memory or free)
         self._longest, self._options = needs.longest, options
         # 8-bit layers also round their inputs, by the outliers of the whole micro-batch.
@@ -59,10 +61,9 @@ class OneDevice:
         try:
             self._cleanup.enter_context(machine.capped(options.max_memory))
             torch.manual_seed(options.seed)
-            self._subject: Subject = load_subject(name, needs, options, machine, self._budget)
+            self._subject: Subject = self._load(name, needs)
             self._layers = self._subject.found.layers
-            self._optimizer = (LeanOptimizer if options.optimizer == "adamw-8bit" else AdamW)(
-                trainable.trained(self._subject.model),
+            self._optimizer = self._new_optimizer(
                 weight_decay=options.weight_decay,
                 max_grad_norm=options.max_grad_norm,
                 scales_loss=machine.precision == "fp16",
@@ -74,6 +75,22 @@ class OneDevice:
         self.obstacle = self._subject.found.obstacle
         self._plain = PlainPath(self._model, self._subject.found, machine)
         self._path: paths.Path = self._plain
+
+    def _free_memory(self) -> int:
+        return self.machine.free_memory()
+
+    def _load(self, name: str, needs: Needs) -> Subject:
+        return load_subject(name, needs, self._options, self.machine, self._budget)
+
+    def _new_optimizer(self, **settings: Any) -> Optimizer:
+        kind = LeanOptimizer if self._options.optimizer == "adamw-8bit" else AdamW
+        return kind(trainable.trained(self._subject.model), **settings)
+
+    def _state_bytes(self) -> int:
+        return memory.bytes_of([*self._model.parameters(), *self._optimizer.tensors()])
+
+    def _losses(self, path: paths.Path, rows: Sequence[Row], weight: Tensor | None) -> Losses:
+        return path.losses(rows, weight)
 
     @property
     def _model(self) -> Any:
@@ -112,7 +129,7 @@ class OneDevice:
     def _take(self, path: paths.Path, workload: Workload) -> None:
         self._path.release()
         self._path = path
-        state = memory.bytes_of([*self._model.parameters(), *self._optimizer.tensors()])
+        state = self._state_bytes()
         spare = USABLE_SHARE * self._budget - state
         for _ in range(TRIES_TO_FIT):
             try:
@@ -125,7 +142,7 @@ class OneDevice:
     def step(self, rows: Sequence[Row], lr: float) -> Callable[[], Outcome]:
         count = sum(len(row.target_positions) for row in rows)
         self._optimizer.zero()
-        losses = self._path.losses(rows, self._optimizer.loss_scale / count)
+        losses = self._losses(self._path, rows, self._optimizer.loss_scale / count)
         report = torch.stack(self._optimizer.step(lr, losses.values.sum()))
         fetch = self.machine.fetch(torch.cat([report, losses.values]))
 
@@ -153,18 +170,21 @@ class OneDevice:
         self._optimizer.zero()
         with self._without_dropout():
             losses = self._read(rows, reading, weight).in_row_order()
-        parameters = trainable.trained(self._subject.model) if gradients else {}
-        return Measurement(losses, projections({name: p.grad for name, p in parameters.items()}))
+        return Measurement(losses, self._projected_gradients() if gradients else {})
+
+    def _projected_gradients(self) -> Arrays:
+        parameters = trainable.trained(self._subject.model)
+        return projections({name: p.grad for name, p in parameters.items()})
 
     def _read(self, rows: Sequence[Row], reading: Reading, weight: Tensor | None) -> Losses:
         if reading == "chosen":
-            return self._path.losses(rows, weight)
+            return self._losses(self._path, rows, weight)
         self._path.release()
         other = reading == "plain-otherwise"
         reference = PlainPath(self._model, self._subject.found, self.machine)
         reference.plan = replace(self._path.plan, tokens=1 if other else 512)
         with attention_named(self._model, "eager") if other else nullcontext():
-            return reference.losses(rows, weight)
+            return self._losses(reference, rows, weight)
 
     @contextmanager
     def _without_dropout(self) -> Iterator[None]:
@@ -229,14 +249,19 @@ class OneDevice:
         found, dtype = self._subject.found, self._subject.dtype
         names, attention = list(self._optimizer.parameters), self._model.config._attn_implementation
         self.close()
-        how = self._options.quantize, self._options.trust_remote_code
-        model = loading.load_saved(folder, self.machine.device, dtype, attention, *how)
+        model, loaded = self._load_saved(folder, dtype, attention)
         plain = PlainPath(loading.unwrapped(model), found, self.machine)
         plain.plan = memory.Plan(tokens=512)
-        loaded = dict(model.named_parameters())
         weights = samples({name: loaded[name] for name in names if name in loaded})
         with self._widening(plain.model, self.widened):
             return plain.losses(rows, None).in_row_order(), weights
+
+    def _load_saved(
+        self, folder: Path, dtype: torch.dtype, attention: str
+    ) -> tuple[Any, dict[str, Tensor]]:
+        how = self._options.quantize, self._options.trust_remote_code
+        model = loading.load_saved(folder, self.machine.device, dtype, attention, *how)
+        return model, dict(model.named_parameters())
 
     def close(self) -> None:
         for name in ("_subject", "_optimizer", "_plain", "_path"):

@@ -77,7 +77,7 @@ class Optimizer(ABC):
     def step(self, lr: float, loss: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient's norm before clipping, and 1 if the update was skipped."""
         norms = torch._foreach_norm(self._gradients, dtype=torch.float32)
-        norm = torch.stack(norms).norm() / self.loss_scale
+        norm = self._overall(torch.stack(norms)) / self.loss_scale
         skipped = (~(norm + loss).isfinite()).float()
         excess = (norm + 1e-6) / self.max_grad_norm if self.max_grad_norm else torch.ones_like(norm)
         self._update(lr, self.loss_scale * excess.clamp(min=1), skipped)
@@ -86,6 +86,12 @@ class Optimizer(ABC):
             grows = (self._good_steps % STEPS_BEFORE_SCALE_GROWS == 0).float()
             self.loss_scale.mul_(torch.where(skipped > 0, 0.5, 1 + grows))
         return norm, skipped
+
+    def _overall(self, norms: Tensor) -> Tensor:
+        return norms.norm()
+
+    def _samples(self, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+        return samples(tensors)
 
 
 class AdamW(Optimizer):
@@ -112,7 +118,7 @@ class AdamW(Optimizer):
     def asked(self, before: Mapping[str, np.ndarray], lr: float) -> dict[str, np.ndarray]:
         steps = max(1.0, float(next(iter(self._states.values()))["step"]))
         means, squares = (
-            samples({name: state[key] for name, state in self._states.items()})
+            self._samples({name: state[key] for name, state in self._states.items()})
             for key in ("exp_avg", "exp_avg_sq")
         )
         changes = {}

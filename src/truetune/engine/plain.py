@@ -33,6 +33,9 @@ class PlainPath(Path):
             parts.append((losses.detach(), np.array(indices)[owners]))
         return Losses.join(parts, self.machine.device)
 
+    def passes(self, rows: Sequence[Row]) -> int:
+        return sum(1 for _ in self._micro_batches(rows))
+
     def prepare(self, workload: Workload, budget: int, state_bytes: int) -> None:
         config = self.model.config.get_text_config()
         scores = 0

@@ -40,12 +40,17 @@ class Subject:
 
 
 def load_subject(
-    name: str, needs: Needs, options: Options, machine: Machine, budget: int
+    name: str,
+    needs: Needs,
+    options: Options,
+    machine: Machine,
+    budget: int,
+    reader: loading.Reader = loading.Checkpoint,
 ) -> Subject:
     """`options.quantize` and `options.optimizer` are settled by now."""
     full = options.method == "full"
     dtype = machine.dtype if not full or options.optimizer == "adamw-8bit" else torch.float32
-    checkpoint = loading.Checkpoint(name, needs.objective, options.trust_remote_code)
+    checkpoint = reader(name, needs.objective, options.trust_remote_code)
     outline = checkpoint.outline()
     least = outline.num_parameters() * BYTES_PER_TRAINED_WEIGHT[options.optimizer]
     if not full:
