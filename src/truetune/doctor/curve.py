@@ -152,7 +152,7 @@ def blame_rate(
         message=f"The learning rate of {lr:g} is too high. {symptom.message} Tried afresh on one "
         f"batch, this rate took its loss from {start:.3g} to {worst:.3g}, and {rate:g} took it "
         f"down to {trials[rate][-1]:.3g}.",
-        evidence={**symptom.evidence, "symptom": symptom.code, "lr": lr},
+        evidence={**symptom.evidence, "symptom": symptom.code, "lr": lr, "better_lr": rate},
         fix=f"Pass --lr {rate:g}.",
         confirmed=True,
     )

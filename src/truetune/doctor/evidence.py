@@ -168,6 +168,8 @@ class Setup:
     answers_only: bool = False
     """The user asked for no loss on prompts."""
     max_length: int | None = None
+    closes_cut_rows: bool = False
+    """A row that is cut at the limit is given a stop token all the same."""
     shuffled: bool = False
     """The order is known to be drawn at random."""
     rows: int | None = None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -14,6 +15,9 @@ from truetune.doctor.examination import Doctor
 from truetune.findings import Finding, Stopped, findings_json, strict_json
 from truetune.progress import Observer, Run, StepMetrics
 
+SECONDS_BETWEEN_WRITES = 1.0
+MOST_NOTES = 10
+
 
 class Watch:
     """What `truetune.watch` returns. `close` it, or use it as a context, to end the watch."""
@@ -24,7 +28,8 @@ class Watch:
         self.error: BaseException | None = None
         """What ended the script, for adapters to read as they close."""
         self.leads = is_first_process()
-        self._writes = folder is not None and self.leads
+        """Of several processes, only the first speaks and writes."""
+        self._has_folder, self._written = folder is not None, 0.0
         self._observer, self._stop = observer, stop
         self._undo = ExitStack()
         self._found: list[Finding] = []
@@ -63,7 +68,10 @@ class Watch:
         except Stopped:
             raise
         except Exception as error:
-            self.not_checked("Part of the run", f"the doctor itself failed ({error!r:.200})")
+            self.failed("Part of the run", error)
+
+    def failed(self, what: str, error: Exception) -> None:
+        self.not_checked(what, f"the doctor itself failed with {error!r:.200}")
 
     def not_checked(self, what: str, why: str) -> None:
         self.found(
@@ -76,7 +84,9 @@ class Watch:
         )
 
     def found(self, finding: Finding) -> None:
-        if finding in self._found or not self.leads:
+        notes = sum(found.code == "not-checked" for found in self._found)
+        too_many = finding.code == "not-checked" and notes >= MOST_NOTES
+        if finding in self._found or too_many or not self.leads:
             return
         self._found.append(finding)
         self.run.findings = ranked(self._found)
@@ -87,9 +97,11 @@ class Watch:
         self.run.metrics.append(metrics)
         self._unwritten.append(metrics)
 
-    def settle(self) -> None:
+    def settle(self, hurry: bool = False) -> None:
         """Bring the folder up to date, and stop the run if that was asked for and is due."""
-        self._write()
+        if hurry or time.monotonic() > self._written + SECONDS_BETWEEN_WRITES:
+            with self.shield():
+                self._write()
         if self._stop and not self.run.ok and not (self._stopped or self._closed):
             self._stopped = True
             raise Stopped(*self.findings)
@@ -106,7 +118,7 @@ class Watch:
     def report(self) -> None:
         with self.shield():
             self._write()
-            if self._writes:
+            if self._has_folder and self.leads:
                 self._observer.ended(self.run)
 
     def __enter__(self) -> Self:
@@ -117,7 +129,8 @@ class Watch:
 
     def _write(self) -> None:
         lines, self._unwritten = self._unwritten, []
-        if not self._writes:
+        self._written = time.monotonic()
+        if not (self._has_folder and self.leads):
             return
         folder = self.run.folder
         folder.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,8 @@ import numpy as np
 from truetune.doctor.agreement import Arrays, loss_gap
 from truetune.findings import Finding
 
+MOST_LOST = 0.5
+
 
 def check_gradients(gradients: Arrays, fix: str) -> Iterator[Finding]:
     if silent := [name for name, gradient in gradients.items() if not gradient.any()]:
@@ -21,6 +23,20 @@ def check_gradients(gradients: Arrays, fix: str) -> Iterator[Finding]:
         )
 
 
+def strays(old: np.ndarray, moved: np.ndarray, asked: np.ndarray, spacing: float) -> np.ndarray:
+    """Weights whose movement differs from what was asked by more than rounding."""
+    rounding = 4 * spacing * (np.abs(old) + np.abs(asked))
+    return np.abs(moved - asked) > rounding + 0.01 * np.abs(asked)
+
+
+def share_lost(moved: Arrays, asked: Arrays) -> float:
+    """Signed, since stochastic rounding makes up in a few weights what it loses in the rest."""
+    names = moved.keys() & asked.keys()
+    lost = sum(((asked[name] - moved[name]) * np.sign(asked[name])).sum() for name in names)
+    wanted = sum(np.abs(asked[name]).sum() for name in names)
+    return float(lost / wanted) if wanted else 0.0
+
+
 def check_movement(
     before: Arrays, after: Arrays, asked: Arrays, step: int, spacing: float = 2**-23
 ) -> Iterator[Finding]:
@@ -28,17 +44,12 @@ def check_movement(
 
     `spacing` is that between the values that a weight can take, relative to its size.
     """
-    astray, wanted, lost = [], 0.0, 0.0
-    for name, old in before.items():
-        if name not in asked:
-            astray.append(name)
-            continue
-        moved, rounding = after[name] - old, 4 * spacing * (np.abs(old) + np.abs(asked[name]))
-        if (np.abs(moved - asked[name]) > rounding + 0.01 * np.abs(asked[name])).any():
-            astray.append(name)
-        wanted += np.abs(asked[name]).sum()
-        # Signed, since stochastic rounding makes up in a few weights what it loses in the rest.
-        lost += ((asked[name] - moved) * np.sign(asked[name])).sum()
+    moved = {name: after[name] - old for name, old in before.items() if name in asked}
+    astray = [
+        name
+        for name, old in before.items()
+        if name not in asked or strays(old, moved[name], asked[name], spacing).any()
+    ]
     if astray:
         yield Finding(
             code="weights-not-updated",
@@ -49,13 +60,13 @@ def check_movement(
             fix="Try --engine plain or another --device, and report this fault with config.yaml.",
             confirmed=True,
         )
-    elif lost > 0.5 * wanted:
+    elif (lost := share_lost(moved, asked)) > MOST_LOST:
         yield Finding(
             code="updates-lost",
             severity="error",
-            message=f"At step {step}, {lost / wanted:.0%} of the update was too small to change "
+            message=f"At step {step}, {lost:.0%} of the update was too small to change "
             "the weights, and was rounded away.",
-            evidence={"step": step, "share_lost": float(lost / wanted)},
+            evidence={"step": step, "share_lost": lost},
             fix="Raise --lr.",
             confirmed=True,
         )

@@ -1,0 +1,60 @@
+"""Which finding comes first, and which only echo another."""
+
+from collections.abc import Sequence
+
+from truetune.findings import Finding
+
+_CURVE = ("loss-flat", "loss-zero", "loss-spikes", "loss-not-finite", "overfitting")
+_STALL = ("loss-flat", "updates-lost", "schedule-wrong")
+_BLOWN = (*_CURVE, "steps-skipped", "weights-not-updated", "no-gradient", "updates-lost")
+ECHOES: dict[str, tuple[str, ...]] = {
+    "labels-missing": ("no-gradient", "weights-not-updated"),
+    "labels-shape": (*_CURVE, "loss-mismatch", "labels-misaligned", "no-targets"),
+    "token-untrained": ("labels-shape",),
+    "labels-misaligned": (
+        *_CURVE,
+        "stop-token-untrained",
+        "loss-on-padding",
+        "loss-on-prompt",
+        "answer-truncated",
+    ),
+    "answer-truncated": ("no-targets", "duplicate-rows", "eval-overlaps-train", *_BLOWN[:5]),
+    "no-targets": (*_BLOWN, "stop-token-untrained"),
+    "half-precision-weights": (*_BLOWN, "activation-overflow"),
+    "precision-conflict": (),
+    "activation-overflow": _BLOWN,
+    "resume-incomplete": ("schedule-wrong", "loss-spikes"),
+    "no-gradient": ("loss-flat", "weights-not-updated", "gradient-mismatch"),
+    "gradient-mismatch": (*_CURVE, "weights-not-updated", "updates-lost"),
+    "weights-not-updated": _STALL,
+    "loss-on-padding": ("loss-zero",),
+    "pooling-position": ("attention-leak", "loss-flat"),
+    "attention-leak": ("loss-zero",),
+    "learning-rate-too-high": (*_BLOWN, "data-not-shuffled"),
+    "loss-mismatch": _CURVE,
+    "steps-skipped": (*_STALL, "loss-not-finite"),
+    "schedule-wrong": ("loss-flat", "updates-lost"),
+    "updates-lost": ("loss-flat",),
+    "duplicate-rows": ("loss-zero", "overfitting"),
+    "data-not-shuffled": ("loss-spikes", "loss-flat"),
+}
+"""By cause, the further upstream first: what it brings about, and what then need not be said."""
+_SEVERITIES = ("error", "warning", "note")
+
+
+def ranked(findings: Sequence[Finding]) -> list[Finding]:
+    """Without echoes, the gravest first. Symptoms come after every cause."""
+    echoes: set[str] = set()
+    for code, follows in ECHOES.items():
+        if code not in echoes and any(f.code == code and f.severity != "note" for f in findings):
+            echoes.update(follows)
+    places = {code: place for place, code in enumerate(ECHOES)}
+
+    def rank(finding: Finding) -> tuple[bool, bool, int, int]:
+        severity = _SEVERITIES.index(finding.severity)
+        place = places.get(finding.code, len(places))
+        return finding.severity == "note", finding.code in _CURVE, severity, place
+
+    # What the run's own log conceals is news, whatever caused it.
+    kept = (f for f in findings if f.code not in echoes or f.evidence.get("kind") == "hidden")
+    return sorted(kept, key=rank)

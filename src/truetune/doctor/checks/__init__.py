@@ -1,0 +1,1 @@
+"""The checks that `watch` makes. Each takes evidence and yields findings."""

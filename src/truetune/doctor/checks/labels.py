@@ -1,0 +1,144 @@
+"""Do a batch's labels suit the model, and is each the token that comes next?"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from truetune.doctor.evidence import IGNORED, Batch, Ending, Setup, Task
+from truetune.findings import Finding
+
+FEWEST_TARGETS = 4
+SHIFTS = {
+    0: "the token that the model has just read, so it learns to copy",
+    2: "the token after the next, as when labels are shifted twice",
+    -1: "the token before the one that it has just read",
+    3: "the third token ahead",
+}
+
+
+def is_per_token(batch: Batch) -> bool:
+    return batch.ids is not None and np.shape(batch.labels) == batch.ids.shape
+
+
+def targets_in(batch: Batch) -> int:
+    return 0 if batch.labels is None else int((batch.labels != IGNORED).sum())
+
+
+def infer_task(batch: Batch, setup: Setup) -> Task:
+    """For a model that does not say what it is."""
+    if batch.labels is None or batch.ids is None:
+        return "unknown"
+    if batch.labels.shape == batch.ids.shape[:1]:
+        return "classify"
+    if is_per_token(batch) and setup.classes == setup.vocabulary.size:
+        dense = (batch.labels != IGNORED).mean() > 0.5  # unlike a masked model's
+        shifts = (1, *SHIFTS) if dense else (1, 2)
+        if max(_agreement(batch, shift)[0] for shift in shifts) > 0.95:
+            return "next-token"
+    return "other"
+
+
+def check_labels(batch: Batch, setup: Setup) -> Iterator[Finding]:
+    if batch.labels is None or batch.ids is None or setup.task not in ("next-token", "classify"):
+        return
+    if problem := _misfit(batch.labels, batch.ids, setup):
+        yield Finding(
+            code="labels-shape",
+            severity="error",
+            message=problem,
+            evidence={"kind": setup.task, "labels": list(batch.labels.shape)},
+            fix="Give one label for each token: a copy of the ids, with padding left out."
+            if setup.task == "next-token"
+            else "Number the classes from 0, and give the head one output for each.",
+        )
+    elif setup.task == "next-token":
+        yield from _check_alignment(batch)
+        yield from _check_mask_is_obeyed(batch)
+
+
+def check_unlabelled(ending: Ending) -> Iterator[Finding]:
+    if ending.lossless:
+        yield Finding(
+            code="labels-missing",
+            severity="error",
+            message="The model was called without labels, so it returned no loss.",
+            evidence={"kind": "training"},
+            fix="Pass the labels to the model along with its inputs.",
+        )
+
+
+def no_evaluation_loss(step: int) -> Finding:
+    return Finding(
+        code="labels-missing",
+        severity="warning",
+        message="In evaluation the model gets no labels, so there is no evaluation loss.",
+        evidence={"kind": "evaluation", "step": step},
+        fix="Give the evaluation rows labels, under the same name as the training rows'.",
+    )
+
+
+def _misfit(labels: np.ndarray, ids: np.ndarray, setup: Setup) -> str:
+    if setup.task == "next-token" and labels.shape != ids.shape:
+        return (
+            f"The labels have the shape {list(labels.shape)}, where a language model needs one "
+            f"for each token: {list(ids.shape)}."
+        )
+    if labels.dtype.kind not in "iu" or setup.classes is None:
+        return ""  # regression, or soft labels
+    if setup.task == "classify" and labels.size not in (len(ids), len(ids) * setup.classes):
+        return (
+            f"The labels have the shape {list(labels.shape)}, where a classifier needs one for "
+            f"each of the {len(ids)} rows."
+        )
+    used = labels[labels != IGNORED]
+    if len(outside := used[(used < 0) | (used >= setup.classes)]):
+        return f"A label is {outside[0]}, but the head's outputs are 0 to {setup.classes - 1:,}."
+    return ""
+
+
+def _agreement(batch: Batch, shift: int) -> tuple[float, int]:
+    """The share of labels that equal the token `shift` places on, and how many could."""
+    assert batch.ids is not None and batch.labels is not None
+    places = np.arange(batch.ids.shape[1]) + shift
+    inside = (places >= 0) & (places < len(places))
+    labels, ids = batch.labels[:, inside], batch.ids[:, places[inside]]
+    # A run of one token, such as padding, agrees with every shift.
+    telling = (labels != IGNORED) & (batch.ids != np.roll(batch.ids, -1, 1))[:, inside]
+    count = int(telling.sum())
+    return float((labels == ids)[telling].sum() / max(count, 1)), count
+
+
+def _check_alignment(batch: Batch) -> Iterator[Finding]:
+    right, count = _agreement(batch, 1)
+    if count < FEWEST_TARGETS or right > 0.7:
+        return
+    shares = {shift: _agreement(batch, shift)[0] for shift in SHIFTS}
+    shift = max(shares, key=shares.__getitem__)
+    known = shares[shift] > 0.7
+    yield Finding(
+        code="labels-misaligned",
+        severity="error",
+        message=f"Only {right:.0%} of the targets are the token that comes next."
+        + (f" The loss scores {SHIFTS[shift]}." if known else " They belong to other text."),
+        evidence={"kind": f"shift {shift}" if known else "unrelated", "share_right": right},
+        fix="Score each position against the token that follows it: shift the labels exactly once."
+        if known
+        else "Join prompt and answer into one row, and take its labels from that row.",
+    )
+
+
+def _check_mask_is_obeyed(batch: Batch) -> Iterator[Finding]:
+    if batch.meant is None or batch.labels is None or batch.meant.shape != batch.labels.shape:
+        return
+    unmeant = (batch.meant == IGNORED) & (batch.labels != IGNORED)
+    if batch.attended is not None:
+        unmeant &= np.roll(batch.attended, -1, 1)
+    if unmeant.sum() > len(unmeant):
+        yield Finding(
+            code="loss-on-prompt",
+            severity="error",
+            message=f"The loss trains on {unmeant.sum():,} tokens of a batch whose labels leave "
+            "them out.",
+            evidence={"kind": "labels ignored"},
+            fix="Take the loss's targets from the labels, not from the input ids.",
+        )

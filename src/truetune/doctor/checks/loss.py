@@ -1,0 +1,166 @@
+"""Is the run's loss the mean cross-entropy of the step's targets, and so is its gradient?"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from truetune.doctor.checks.labels import targets_in
+from truetune.doctor.evidence import IGNORED, Scores, Setup, Step
+from truetune.findings import Finding
+
+SAME, ALIKE, RELATED = 0.02, 0.1, 0.3
+"""Relative gaps: rounding; what no optimiser would notice; a loss that behaves like the plain one."""
+EXACT = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 4e-3}
+DIVIDE = "Sum the cross-entropy over all of a step's targets, and divide once, by their count."
+
+
+class Loss:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self.custom = setup.loss == "custom"
+        """The run means something other than the mean cross-entropy."""
+        self.related = not self.custom
+        """It still rises and falls with it."""
+        self.proved = False
+        self._scales: list[Finding | None] = []
+
+    def true(self, step: Step) -> float:
+        """The mean over this process's targets, as far as it is known."""
+        counts = [targets_in(batch) for batch in step.batches]
+        if self.custom or not sum(counts) or not math.isfinite(step.loss):
+            return step.loss
+        if scores := _scores(step):
+            return sum(float(each.losses.sum()) for each in scores) / sum(counts)
+        means = [batch.loss for batch in step.batches if batch.loss is not None]
+        return float(np.average(means, weights=counts)) if len(means) == len(counts) else step.loss
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        scores = _scores(step)
+        if self.custom or not scores or not 1e-3 < (true := self.true(step)) < math.inf:
+            return
+        masks = [np.asarray(batch.labels != IGNORED) for batch in step.batches]
+        if slip := self._slip(step, scores, masks, true):
+            yield _mismatch(step, true, "slip", f"The loss {slip}.", "Give the loss raw logits.")
+        elif (weights := _weights(scores, masks)) is not None:
+            yield from self._check_weights(step, scores, masks, weights, true)
+        elif _within(step.loss, true, SAME):
+            self.proved = True
+        elif self._setup.loss == "plain":
+            yield _mismatch(step, true, "other", "The loss is not the mean over its targets.")
+        else:
+            self._is_custom(step.loss, true)
+
+    def finish(self) -> Iterator[Finding]:
+        if len(self._scales) == 1 and self._scales[0]:
+            yield self._scales[0]
+
+    def _is_custom(self, loss: float, true: float) -> None:
+        self.custom, self.related = True, _within(loss, true, RELATED)
+
+    def _slip(
+        self, step: Step, scores: Sequence[Scores], masks: Sequence[np.ndarray], true: float
+    ) -> str:
+        for words in scores[0].mistakes:
+            sums = np.array([each.mistakes[words].sum() for each in scores], float)
+            counts = np.array([max(mask.sum(), 1) for mask in masks])
+            for guess in (sums.sum() / counts.sum(), (sums / counts).mean()):
+                nearer = 10 * abs(step.loss - guess) < abs(step.loss - true)
+                if nearer and _within(step.loss, guess, EXACT[self._setup.precision]):
+                    return words
+        return ""
+
+    def _check_weights(
+        self,
+        step: Step,
+        scores: Sequence[Scores],
+        masks: Sequence[np.ndarray],
+        weights: Sequence[np.ndarray],
+        true: float,
+    ) -> Iterator[Finding]:
+        losses = [each.losses[mask] for each, mask in zip(scores, masks, strict=True)]
+        explained = sum(float(w @ each) for w, each in zip(weights, losses, strict=True))
+        filled = [w for w in weights if len(w)]
+        even = all(w.min() > 0 and _within(w.max(), w.min(), ALIKE) for w in filled)
+        if not even or not _within(explained, step.loss, SAME):
+            if self._setup.loss == "plain":
+                yield _mismatch(step, true, "other", "The loss is not the mean over its targets.")
+            else:
+                self._is_custom(step.loss, true)
+            return
+        each = [float(w.mean()) for w in filled]
+        total = sum(float(w.sum()) for w in filled)
+        if not self._is_rightly_scaled(step, total):
+            # The last step of an epoch may be short of batches, so one step is not enough.
+            self._scales.append(_scaled(step, true, total))
+            if len(self._scales) > 1 and (earlier := self._scales[-2]):
+                yield earlier
+            return
+        self._scales.append(None)
+        if _within(max(each), min(each), ALIKE):
+            self.proved = True
+            return
+        message = (
+            f"The loss is a mean of {len(filled)} batches' means, so a target in one batch counts "
+            f"{max(each) / min(each):.2g} times as much as a target in another."
+        )
+        yield _mismatch(step, true, "mean of means", message)
+
+    def _is_rightly_scaled(self, step: Step, total: float) -> bool:
+        right = [1.0]
+        if self._setup.processes > 1:
+            if not step.peers:
+                return True
+            own = sum(map(targets_in, step.batches))
+            share = own / (own + sum(peer.targets for peer in step.peers))
+            right += [share, share * self._setup.processes]
+        rescaled = step.tensors.rescaled if step.tensors else 1.0
+        return any(_within(total * by, each, ALIKE) for by in (1, rescaled) for each in right)
+
+
+def _scores(step: Step) -> list[Scores]:
+    """Of every batch, or of none."""
+    scores = [batch.scores for batch in step.batches if batch.scores]
+    return scores if len(scores) == len(step.batches) else []
+
+
+def _weights(scores: Sequence[Scores], masks: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+    """Of each batch's targets. One that cannot be told is taken to be like the rest."""
+    found = []
+    for each, mask in zip(scores, masks, strict=True):
+        if each.weights is None:
+            return None
+        weights = each.weights[mask].astype(float)
+        if (unknown := np.isnan(weights)).any():
+            if unknown.all():
+                return None
+            weights[unknown] = np.median(weights[~unknown])
+        found.append(weights)
+    return found
+
+
+def _within(value: float, reference: float, share: float) -> bool:
+    return abs(value - reference) <= share * abs(reference)
+
+
+def _scaled(step: Step, true: float, total: float) -> Finding:
+    batches, targets = len(step.batches), sum(map(targets_in, step.batches))
+    kind, why = "scale", ""
+    if batches > 1 and _within(total, batches, ALIKE):
+        kind, why = "not divided", f" The means of {batches} batches are added, and never divided."
+    elif batches > 1 and _within(total, 1 / batches, ALIKE):
+        kind, why = "divided twice", f" It is divided by the {batches} batches once too often."
+    elif _within(total, targets, ALIKE):
+        why = " It is a sum, so steps with more targets weigh more."
+    message = f"The loss and its gradient are {total:.3g} times the mean over the targets.{why}"
+    return _mismatch(step, true, kind, message)
+
+
+def _mismatch(step: Step, true: float, kind: str, message: str, fix: str = DIVIDE) -> Finding:
+    return Finding(
+        code="loss-mismatch",
+        severity="error" if kind in ("slip", "other") else "warning",
+        message=message,
+        evidence={"kind": kind, "step": step.number, "loss": step.loss, "true_loss": true},
+        fix=fix,
+    )

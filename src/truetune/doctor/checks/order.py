@@ -1,0 +1,136 @@
+"""Which rows came when: repeats, overlap with the evaluation, and an order that the loss follows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from truetune.doctor import rows as rules
+from truetune.doctor.checks.sequences import Row
+from truetune.doctor.evidence import IGNORED, Setup, Step, fingerprint
+from truetune.findings import Finding
+
+BINS, SIDE, FEWEST_STEPS, FEWEST_ROWS = 128, 3, 12, 4
+MOST_STEPS, MOST_KEYS = 20_000, 500_000
+
+
+def rows_fingerprint(step: Step) -> str:
+    return fingerprint([batch.ids for batch in step.batches if batch.ids is not None])
+
+
+class Order:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._keys: list[int] = []
+        self._evaluated: set[int] = set()
+        self._profiles: list[np.ndarray] = []
+        self._steps: list[tuple[int, float]] = []
+        self._batches: set[str] = set()
+        self._mirrored = self._compared = 0
+
+    def trained(self, rows: Sequence[Row]) -> None:
+        if len(self._keys) < MOST_KEYS:
+            self._keys += [row.key for row in rows]
+
+    def evaluated(self, rows: Sequence[Row]) -> None:
+        if len(self._evaluated) < MOST_KEYS:
+            self._evaluated.update(row.key for row in rows)
+
+    def stepped(self, step: Step, rows: Sequence[Row], loss: float) -> None:
+        if not rows or len(self._steps) >= MOST_STEPS:
+            return
+        own = rows_fingerprint(step)
+        self._batches.add(own)
+        if step.peers:
+            self._compared += 1
+            self._mirrored += all(peer.rows == own for peer in step.peers)
+        if np.isfinite(loss):
+            self._steps.append((step.number, loss))
+            self._profiles.append(self._profile(step, rows))
+
+    def check(self) -> Iterator[Finding]:
+        yield from self._check_repeats()
+        yield from self._check_overlap()
+        if not self._setup.shuffled and len(self._steps) >= FEWEST_STEPS:
+            yield from self._check_drift()
+
+    def _profile(self, step: Step, rows: Sequence[Row]) -> np.ndarray:
+        """The shares of a step's tokens, or of its classes."""
+        parts = [row.ids for row in rows]
+        labels = [b.labels.ravel() for b in step.batches if b.labels is not None]
+        if self._setup.task == "classify" and labels and labels[0].dtype.kind in "iu":
+            parts = [each[each != IGNORED] for each in labels]
+        counts = np.bincount(np.concatenate(parts) % BINS, minlength=BINS)
+        return np.sqrt(counts / max(counts.sum(), 1)).astype(np.float32)
+
+    def _check_repeats(self) -> Iterator[Finding]:
+        keys, total = np.array(self._keys), self._setup.rows
+        most = int(np.unique(keys, return_counts=True)[1].max(initial=0))
+        if self._compared > 1 and self._mirrored == self._compared:
+            yield Finding(
+                code="duplicate-rows",
+                severity="error",
+                message=f"All {self._setup.processes} processes read the same batches, so all but "
+                "one work in vain.",
+                evidence={"kind": "processes"},
+                fix="Give each process its own share of the rows.",
+            )
+        elif len(keys) >= FEWEST_ROWS and most >= 0.5 * len(keys) + 1.5 and total not in (1, 2):
+            yield Finding(
+                code="duplicate-rows",
+                severity="warning",
+                message=f"One row makes up {most:,} of the {len(keys):,} rows seen.",
+                evidence={"kind": "one row", "most_copies": most},
+                fix="Remove the copies, and see that the dataset uses the index that it is given.",
+            )
+        elif len(self._batches) == 1 and len(self._steps) >= FEWEST_STEPS // 2:
+            distinct = len(set(self._keys))
+            yield Finding(
+                code="duplicate-rows",
+                severity="warning" if total and total > len(keys) / len(self._steps) else "note",
+                message=f"Every step so far has trained on the same {distinct:,} rows.",
+                evidence={"kind": "one batch", "rows_in_the_data": total},
+                fix="Unless that is meant, draw each batch from one iterator, made once an epoch.",
+            )
+
+    def _check_overlap(self) -> Iterator[Finding]:
+        trained, held_out = np.array(self._keys), np.array(list(self._evaluated))
+        if not len(trained) or not len(held_out):
+            return
+        share = np.isin(held_out, trained).mean()
+        if share < 1 and np.isin(trained, held_out).all():
+            return  # the script scores its training set beside another
+        for finding in rules.check_overlap(trained, held_out, np.arange(len(held_out)), str):
+            yield replace(
+                finding,
+                severity="warning" if share > 0.1 else "note",
+                evidence={"rows": finding.evidence["rows"]},
+                fix="Split the data before anything copies rows, and evaluate on the held-out part.",
+            )
+
+    def _check_drift(self) -> Iterator[Finding]:
+        """Under a shuffle, a batch is no more like its neighbour than like any other."""
+        profiles = np.array(self._profiles)
+        profiles -= profiles.mean(0)
+        numbers, losses = np.array(self._steps).T
+        likeness = (profiles[1:] * profiles[:-1]).sum() / ((profiles**2).sum() + 1e-12)
+        if likeness < 0.25 + 1 / len(losses) ** 0.5:
+            return
+        # Two steps apart, since the batch at a seam may hold rows of both kinds.
+        shifts = ((profiles[2:] - profiles[:-2]) ** 2).sum(1)
+        jumps = np.abs(losses[2:] - losses[:-2])
+        for at in np.argsort(-shifts)[:SIDE]:
+            near = np.r_[jumps[max(at - 2 * SIDE, 0) : max(at - 1, 0)], np.median(jumps)]
+            before, after = losses[at], losses[at + 2]
+            stands_out = jumps[at] > max(3 * np.median(near), 0.05 * before, 0.05)
+            if shifts[at] > 3 * np.median(shifts) and stands_out:
+                yield Finding(
+                    code="data-not-shuffled",
+                    severity="warning",
+                    message="The batches come in stretches of like rows, and the loss follows "
+                    f"them: near step {numbers[at + 1]:,.0f} the rows change, and it goes from "
+                    f"{before:.3g} to {after:.3g}.",
+                    evidence={"step": int(numbers[at + 1]), "likeness": float(likeness)},
+                    fix="Shuffle the whole data set, across its sources, before it is batched.",
+                )
+                return

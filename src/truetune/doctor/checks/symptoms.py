@@ -1,0 +1,246 @@
+"""Symptoms in a run's curve, and the experiments that find their cause."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from truetune.doctor import curve
+from truetune.doctor.checks.labels import targets_in
+from truetune.doctor.evidence import IGNORED, Batch, Change, Step, Subject, Unable
+from truetune.findings import Finding
+
+TRIAL_STEPS, TRIAL_ROWS, TRIAL_TOKENS = 5, 8, 2048
+SCALER_STEPS = 16
+"""A loss scale finds its level by overflowing, for up to this many steps."""
+LONG_RUN = 100
+
+
+class Symptoms:
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._setup = subject, subject.setup
+        self.losses: list[float] = []
+        """The finite ones."""
+        self._first: Batch | None = None
+        self._step = self._steps = self._skipped = self._streak = self._next_look = 0
+        self._peak = 0.0
+        self._broken = self._jumped = False
+
+    def stepped(self, step: Step, loss: float, comparable: bool) -> Iterator[Finding]:
+        """`comparable`: the run's loss behaves like the cross-entropy that experiments use."""
+        self._step, self._steps = step.number, self._steps + 1
+        self._peak = max(self._peak, step.lr)
+        self._skipped += step.skipped
+        self._streak = self._streak + 1 if step.skipped else 0
+        self._first = self._first or next(filter(targets_in, step.batches), None)
+        if self._steps == 1:
+            yield from self.check_half_precision()
+        gradient_broke = not step.skipped and not math.isfinite(step.grad_norm or 0)
+        if not math.isfinite(loss) or gradient_broke:
+            if not self._broken:
+                self._broken = True
+                yield from self._not_finite(step, "gradient" if math.isfinite(loss) else "loss")
+            return
+        self.losses.append(loss)
+        if self._streak == 2 * SCALER_STEPS:
+            yield self._too_many_skipped()
+        if comparable:
+            yield from self._check_shape(step)
+
+    def finish(self, comparable: bool) -> Iterator[Finding]:
+        settling = min(SCALER_STEPS, 0.75 * self._steps)
+        if self._steps >= curve.WINDOW and self._skipped > max(settling, 0.2 * self._steps):
+            yield self._too_many_skipped()
+        elif comparable and len(self.losses) > 1 and not self._broken:
+            yield from self._check_rise(lasting=True)
+            yield from self.check_flat()
+
+    def check_half_precision(self) -> Iterator[Finding]:
+        dtypes = self._setup.dtypes or {}
+        if not (halves := [name for name, dtype in dtypes.items() if dtype == "fp16"]):
+            return
+        finding = Finding(
+            code="half-precision-weights",
+            severity="error" if self._setup.loss_scaling else "warning",
+            message=f"{len(halves):,} of the {len(dtypes):,} trained tensors are fp16. There "
+            "Adam's epsilon and small gradients round to zero, and a loss scaler cannot unscale.",
+            evidence={"tensors": halves[:5]},
+            fix="Keep the trained weights in float32, and use 16 bits for the arithmetic only.",
+        )
+        with suppress(Unable):
+            change = Change(steps=2, lr=self._peak or 1e-5, from_start=True)
+            as_run = self._losses(change)
+            if _is_finite(as_run[:1]) and not _is_finite(as_run):
+                finding = replace(finding, severity="error")
+                if _is_finite(self._losses(replace(change, float32=True))):
+                    message = " Two updates made the loss NaN, and in float32 they did not."
+                    finding = replace(finding, message=finding.message + message, confirmed=True)
+        yield finding
+
+    def check_flat(self) -> Iterator[Finding]:
+        """One batch, before and now, shows progress that the curve's noise hides."""
+        if not curve.is_flat(self.losses) or np.mean(self.losses) < 0.05:
+            return
+        long = len(self.losses) >= LONG_RUN
+        symptom = replace(
+            curve.flat(self.losses, self._step),
+            fix="Raise the learning rate tenfold, and see that the labels belong to their rows.",
+        )
+        try:
+            start, now = self._start_and_now()
+        except Unable:
+            if long or np.ptp(self.losses) < 1e-3 * self.losses[0]:
+                yield symptom
+            return
+        if abs(start - now) < 1e-3 * start or (long and now > 0.99 * start):
+            yield self._blame_rate(symptom) or symptom
+
+    def _check_shape(self, step: Step) -> Iterator[Finding]:
+        if self.losses[-1] == 0 and (zero := curve.check_zero(self.losses, step.number)):
+            fix = "Look at the targets: the model predicts them all. Stop sooner, or add data."
+            yield replace(zero, fix=fix)
+        if step.number >= self._next_look:
+            yield from self._check_rise(lasting=curve.has_risen(self.losses))
+        if self._jumped or self._steps % curve.WINDOW:
+            return
+        if jump := curve.check_jump(self.losses, step.number):
+            self._jumped = True
+            symptom = replace(jump, fix="Lower the learning rate, or warm up for longer.")
+            yield self._blame_rate(symptom) or symptom
+
+    def _check_rise(self, lasting: bool) -> Iterator[Finding]:
+        """The first batch is scored again, so that no batch's luck can raise the alarm."""
+        first, *later = self.losses[:1] + self.losses[1:][-3:]
+        if not later or not all(curve.is_clearly_worse(loss, first) for loss in later):
+            return
+        if len(later) < 3 and not lasting and later[-1] < curve.far_above(first):
+            return
+        self._next_look = self._step + max(self._steps // 2, 2)
+        try:
+            start, now = self._start_and_now()
+        except Unable:
+            start, now = first, later[-1] if curve.has_risen(self.losses) else first
+        if curve.is_clearly_worse(now, start):
+            symptom = replace(
+                curve.diverged(start, now, self._step),
+                fix="Lower the learning rate, or warm up for longer.",
+            )
+            if cause := self._blame_rate(symptom):
+                yield cause
+            elif lasting and curve.has_risen(self.losses):
+                yield symptom
+
+    def _not_finite(self, step: Step, what: str) -> Iterator[Finding]:
+        hidden = self._setup.log_hides_nan and what == "loss"
+        symptom = Finding(
+            code="loss-not-finite",
+            severity="error",
+            message=f"The {what} is not finite at step {step.number}.",
+            evidence={"step": step.number},
+            fix="Look at that step's rows, and for a logarithm, root or division in the loss.",
+        )
+        if any(batch.labels is not None and not targets_in(batch) for batch in step.batches):
+            yield Finding(
+                code="no-targets",
+                severity="error",
+                message=f"A batch of step {step.number} has no target, so its mean loss is 0 / 0.",
+                evidence={"step": step.number},
+                fix="Leave out the rows that have no target.",
+            )
+        elif cause := self._blame_module(step, symptom) or self._blame_rate(symptom):
+            yield cause
+        if hidden:
+            yield replace(
+                symptom,
+                message=f"{symptom.message} The run's own log hides that: it shows 0.0, or an "
+                "earlier mean.",
+                evidence={**symptom.evidence, "kind": "hidden"},
+            )
+        else:
+            yield symptom
+
+    def _blame_module(self, step: Step, symptom: Finding) -> Finding | None:
+        """With today's weights, unless the step has ruined them."""
+        for batch in step.batches:
+            for from_start in (False, True):
+                with suppress(Unable):
+                    change = Change(trace=True, training=True, from_start=from_start)
+                    if not (module := self._subject.rerun(batch, change).bad_module):
+                        break
+                    cured = not self._subject.rerun(batch, replace(change, float32=True)).bad_module
+                    if from_start or (cured and self._steps == 1):
+                        return _overflow(symptom, module, batch, cured)
+                    if cured:
+                        return self._blame_rate(symptom) or _overflow(symptom, module, batch, cured)
+        return None
+
+    def _blame_rate(self, symptom: Finding) -> Finding | None:
+        """In float32, so that the precision cannot be what fails."""
+        if not self._peak > 0:
+            return None
+        change, trials = Change(steps=TRIAL_STEPS, float32=True, from_start=True), {}
+        with suppress(Unable):
+            for rate in (self._peak / 10**power for power in range(8)):
+                trials[rate] = self._losses(replace(change, lr=rate))
+                falls = (np.diff(trials[rate]) < 0).all()
+                if falls and rate == self._peak:
+                    return None
+                if falls and len(trials) > 2:
+                    break
+            if cause := curve.blame_rate(symptom, self._peak, trials):
+                better = cause.evidence["better_lr"]
+                return replace(cause, fix=f"Lower the learning rate to {better:g} or less.")
+        return None
+
+    def _start_and_now(self) -> tuple[float, float]:
+        return self._losses(Change(from_start=True))[0], self._losses(Change())[0]
+
+    def _losses(self, change: Change) -> list[float]:
+        """On as much of the first batch as makes a quick trial."""
+        batch = self._first
+        if batch is None or batch.labels is None:
+            raise Unable("no batch with labels was seen")
+        if batch.ids is not None:
+            first = int((batch.labels != IGNORED).reshape(len(batch.ids), -1).any(1).argmax())
+            rows = min(max(TRIAL_TOKENS // batch.ids.shape[1], 1), TRIAL_ROWS)
+            change = replace(change, crop=(slice(first, first + rows), slice(None)))
+        if not (losses := self._subject.rerun(batch, change).losses):
+            raise Unable("the labels do not fit the model's outputs")
+        return list(losses)
+
+    def _too_many_skipped(self) -> Finding:
+        return Finding(
+            code="steps-skipped",
+            severity="error",
+            message=f"The loss scaler discarded {self._skipped:,} of {self._steps:,} steps.",
+            evidence={"step": self._step, "skipped": self._skipped},
+            fix="Use bf16, which needs no loss scale, or start from a lower scale.",
+        )
+
+
+def _is_finite(losses: list[float]) -> bool:
+    return bool(np.isfinite(losses).all())
+
+
+def _overflow(symptom: Finding, module: str, batch: Batch, cured: bool) -> Finding:
+    message = f"{symptom.message} It begins in {module}"
+    evidence = {**symptom.evidence, "module": module}
+    if cured:
+        kind, fix = "precision", "Use bf16 or float32 arithmetic: fp16 ends at 65,504."
+        message += ", and in float32 the same batch is finite."
+    elif batch.attended is not None and not batch.attended[:, 0].all():
+        kind, fix = "masked", "Pad on the right, or mask with a large finite number."
+        message += ", in a batch where a padded position has nothing to attend to."
+    else:
+        fix = "Check that module's weights and inputs for NaN."
+        return replace(symptom, message=f"{message}, in float32 too.", evidence=evidence, fix=fix)
+    return Finding(
+        code="activation-overflow",
+        severity="error",
+        message=message,
+        evidence={"kind": kind, **evidence},
+        fix=fix,
+        confirmed=cured,
+    )

@@ -1,0 +1,192 @@
+"""From gradient to weights: every tensor gets one, it is this step's, and the weights follow it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from truetune.doctor import weights
+from truetune.doctor.evidence import Setup, Step, Tensors, fingerprint
+from truetune.findings import Finding, Severity
+
+SPACING = {"fp32": 2**-23, "fp16": 2**-10, "bf16": 2**-7}
+PATIENCE = 4
+"""Updates after which a tensor is silent: LoRA's A gets no gradient until B has moved."""
+
+
+class Updates:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._norms: dict[str, float] = {}
+        self._updates = 0
+        self._losses: list[tuple[float, int, float]] = []
+        """The share of each update that was rounded away, with its step and rate."""
+        self._last: Step | None = None
+        self.proved = False
+
+    def check(self, step: Step) -> Iterator[Finding]:
+        tensors, last = step.tensors, self._last
+        if tensors is None or step.skipped or not math.isfinite(step.loss):
+            return
+        self._last = step
+        if not all(
+            np.isfinite(a).all() for a in (*tensors.after.values(), *tensors.norms.values())
+        ):
+            return
+        yield from _check_gradient(step.number, tensors, self._setup)
+        yield from _check_replicas(step, tensors)
+        if last and last.tensors and last.number == step.number - 1:
+            yield from _check_kept(step.number, last.tensors, tensors)
+        if step.loss == 0:
+            return
+        for name, norm in tensors.norms.items():
+            moved = name in tensors.before and (tensors.before[name] != tensors.after[name]).any()
+            self._norms[name] = self._norms.get(name, 0) + norm + (moved and not tensors.applied)
+        if step.lr != 0:
+            self._updates += 1
+            if self._updates == PATIENCE or (self._updates == 1 and not any(self._norms.values())):
+                yield from self._check_silence()
+            yield from self._check_movement(step, tensors)
+
+    def check_rounding(self) -> Iterator[Finding]:
+        """For when the rate has peaked: small updates may round away while it warms up."""
+        if not self._losses or (least := min(self._losses))[0] <= weights.MOST_LOST:
+            return
+        share, step, lr = least
+        dtypes = list((self._setup.dtypes or {}).values()) or ["fp32"]
+        dtype = max(set(dtypes), key=dtypes.count)
+        yield Finding(
+            code="updates-lost",
+            severity="error",
+            message=f"At a rate of {lr:.3g}, {share:.0%} of each update or more is too small to "
+            f"change {dtype} weights, and is rounded away.",
+            evidence={"kind": "rate" if dtype == "fp32" else "dtype", "step": step, "lr": lr},
+            fix="Raise the learning rate."
+            if dtype == "fp32"
+            else f"Keep the trained weights in float32, and use {dtype} for the arithmetic only.",
+        )
+
+    def _check_silence(self) -> Iterator[Finding]:
+        norms = {name: np.array(norm) for name, norm in self._norms.items()}
+        fix = "See that the loss depends on these tensors, with nothing detached, or freeze them."
+        for finding in weights.check_gradients(norms, fix):
+            most = np.mean([not norm for norm in norms.values()]) >= 0.25
+            yield replace(finding, severity="error" if most else "warning", confirmed=False)
+
+    def _check_movement(self, step: Step, tensors: Tensors) -> Iterator[Finding]:
+        pushed = [name for name in tensors.before if np.any(tensors.applied.get(name, 1))]
+        pushed = [name for name in pushed if tensors.norms.get(name, 1)]
+        moved = {name: tensors.after[name] - tensors.before[name] for name in pushed}
+        stuck = bool(pushed) and not any(change.any() for change in moved.values())
+        if tensors.frozen_moved:
+            yield _astray(step, tensors.frozen_moved, "frozen", "are frozen, and yet moved")
+        if unheld := [name for name in tensors.unheld if name in moved and not moved[name].any()]:
+            what = "get a gradient and never move, since the optimiser does not hold them"
+            yield _astray(step, unheld, "unheld", what, "error" if stuck else "warning")
+        dtypes = self._setup.dtypes or {}
+        if asked := {name: tensors.asked[name] for name in pushed if name in tensors.asked}:
+            astray = [
+                name
+                for name in asked
+                if weights.strays(
+                    tensors.before[name],
+                    moved[name],
+                    asked[name],
+                    SPACING[dtypes.get(name, "fp32")],
+                ).mean()
+                > 0.5
+            ]
+            if astray:
+                yield _astray(step, astray, "astray", "did not move by what the optimiser asked")
+            elif any(each.any() for each in asked.values()):
+                self._losses.append((weights.share_lost(moved, asked), step.number, step.lr))
+                self.proved = True
+        elif pushed and not unheld:
+            if stuck and all(dtypes.get(name, "fp32") == "fp32" for name in pushed):
+                yield _astray(step, pushed, "stuck", "get a gradient and do not move")
+            else:  # with no rule to go by, count the weights that a gradient left in place
+                still = [moved[n][np.nonzero(tensors.applied.get(n, moved[n] + 1))] for n in pushed]
+                share = float((np.concatenate(still) == 0).mean())
+                self._losses.append((share if share > 0.9 else 0, step.number, step.lr))
+
+
+def never_updated(passes: int) -> Finding:
+    return Finding(
+        code="weights-not-updated",
+        severity="error",
+        message=f"There were {passes:,} backward passes, and the optimiser never took a step.",
+        evidence={"kind": "no step"},
+        fix="Step the optimiser after the backward pass.",
+    )
+
+
+def _astray(
+    step: Step, names: Sequence[str], kind: str, what: str, severity: Severity = "error"
+) -> Finding:
+    fixes = {
+        "frozen": "Freeze tensors before the optimiser is made, and leave them out of it.",
+        "unheld": "Make the optimiser after the last change to the model. Freeze what should stay.",
+    }
+    return Finding(
+        code="weights-not-updated",
+        severity=severity,
+        message=f"At step {step.number}, {len(names):,} tensors {what}.",
+        evidence={"kind": kind, "step": step.number, "tensors": list(names[:5])},
+        fix=fixes.get(
+            kind, "Carry the optimiser's result into the model, and let nothing undo it."
+        ),
+    )
+
+
+def _check_kept(number: int, last: Tensors, now: Tensors) -> Iterator[Finding]:
+    moved = [n for n in last.before if n in now.before and (last.before[n] != last.after[n]).any()]
+    if moved and all(np.array_equal(now.before[name], last.before[name]) for name in moved):
+        yield Finding(
+            code="weights-not-updated",
+            severity="error",
+            message=f"Step {number} starts from the same weights as the step before it.",
+            evidence={"kind": "undone", "step": number},
+            fix="Carry the optimiser's result into the next step.",
+        )
+
+
+def _check_gradient(number: int, tensors: Tensors, setup: Setup) -> Iterator[Finding]:
+    stale = [name for name, held in tensors.carried.items() if held.any()]
+    # Clipping, by norm or by value, keeps every sign.
+    signs = [
+        (np.sign(tensors.applied[name]) != np.sign(own))[np.abs(own) > 0.1 * np.abs(own).max()]
+        for name, own in tensors.computed.items()
+        if own.any() and name in tensors.applied and name not in tensors.unheld
+    ]
+    if set(stale) - set(tensors.unheld):
+        kind, fix = "stale", "Clear the gradients after every update."
+        what = "still holds that of earlier steps, which was never cleared"
+    elif signs and np.mean([turned.mean() > 0.02 for turned in signs]) > 0.5:
+        kind, fix = "lost", "Clear the gradients only after an update, and change them no further."
+        what = "is not the sum of the gradients of the step's batches"
+    elif setup.loss_scaling and tensors.rescaled > 100:
+        kind, fix = "scaled", "Take the loss scale out of the gradients before they are used."
+        what = f"is clipped or applied while still scaled up {tensors.rescaled:,.0f} times"
+    else:
+        return
+    yield Finding(
+        code="gradient-mismatch",
+        severity="error",
+        message=f"The gradient at step {number} {what}.",
+        evidence={"kind": kind, "step": number},
+        fix=fix,
+    )
+
+
+def _check_replicas(step: Step, tensors: Tensors) -> Iterator[Finding]:
+    own = fingerprint(list(tensors.after.values()))
+    if apart := [n for n, peer in enumerate(step.peers, 1) if peer.weights not in ("", own)]:
+        yield Finding(
+            code="replicas-diverge",
+            severity="error",
+            message=f"After step {step.number}, {len(apart)} of the other processes hold other "
+            "weights than the first, so each trains a model of its own.",
+            evidence={"step": step.number, "processes": apart[:5]},
+            fix="Start every process from the same weights, and average their gradients.",
+        )
