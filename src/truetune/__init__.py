@@ -1,6 +1,6 @@
 """Fine-tune language models fast, on a loss that is proved right."""
 
-from truetune.api import check, explain, export, show, train
+from truetune.api import check, evaluate, explain, export, load, show, train
 from truetune.exporting.result import Export
 from truetune.findings import Finding, Stopped, TruetuneError, UsageError
 from truetune.options import Options
@@ -17,8 +17,10 @@ __all__ = [
     "TruetuneError",
     "UsageError",
     "check",
+    "evaluate",
     "explain",
     "export",
+    "load",
     "show",
     "train",
 ]

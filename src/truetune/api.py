@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from truetune.exporting.result import Export
 from truetune.findings import UsageError
 from truetune.options import Options
 from truetune.progress import Explanation, Observer, Report, Run, ShownRow
+
+if TYPE_CHECKING:
+    from truetune.training.using.tuned import Tuned
 
 Model = str | os.PathLike[str]
 
@@ -90,3 +93,43 @@ def export(
 
     with watching(observer) as shown:
         return job.export(saved, request, shown)
+
+
+def evaluate(
+    run: str | os.PathLike[str] | Run,
+    data: Any = None,
+    *,
+    answer_pattern: str | None = None,
+    max_new_tokens: int | None = None,
+    limit: int | None = None,
+    observer: Observer | None = None,
+    **options: Any,
+) -> dict[str, dict[str, Any]]:
+    """The scores of the "base" and the "tuned" model on `data`, or on the run's held-out rows.
+
+    `options` are those of the run that may be given anew, such as `columns` and `device`.
+    """
+    from truetune.training.saved_run import open_run
+
+    saved = open_run(run)
+    from truetune.display.observers import watching
+    from truetune.training.using import evaluation
+    from truetune.training.using.kit import Kit
+
+    with watching(observer) as shown:
+        kit = Kit(saved, options, shown)
+        return evaluation.evaluate(kit, data, answer_pattern, max_new_tokens, limit)
+
+
+def load(
+    run: str | os.PathLike[str] | Run, *, observer: Observer | None = None, **options: Any
+) -> "Tuned":
+    """A run's model, to `chat` and `predict` with. `options` are as in `evaluate`."""
+    from truetune.training.saved_run import open_run
+
+    saved = open_run(run)
+    from truetune.display.terminal import Terminal
+    from truetune.training.using.kit import Kit
+    from truetune.training.using.tuned import Tuned
+
+    return Tuned(Kit(saved, options, observer or Terminal()))

@@ -45,6 +45,19 @@ class StepMetrics:
     """The loss or gradient was not finite, so the weights were left as they were."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class SampleAnswer:
+    """What the model says to one of the data's prompts. An ellipsis marks a cut."""
+
+    row: int
+    held_out: bool
+    prompt: str
+    reference: str
+    before: str | None
+    """None where loading the base model again would have taken too long."""
+    after: str
+
+
 @dataclass(kw_only=True)
 class Report:
     """All that is known before step 1."""
@@ -68,6 +81,7 @@ class Run(Report):
     metrics: list[StepMetrics] = field(default_factory=list, repr=False)
     eval_losses: dict[int, float] = field(default_factory=dict)
     """By the number of steps taken; 0 is the base model."""
+    answers: list[SampleAnswer] = field(default_factory=list, repr=False)
 
     @property
     def model_dir(self) -> Path:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from truetune.cli import explain, export, jobs
+from truetune.cli import explain, export, jobs, use
 from truetune.display.terminal import Terminal
 from truetune.findings import Stopped, UsageError
 
@@ -17,7 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (jobs.train, jobs.check, jobs.show, export.export, explain.explain):
+for command in (jobs.train, jobs.check, jobs.show):
+    app.command()(command)
+app.command("eval")(use.evaluate)
+for command in (use.predict, use.chat, export.export, explain.explain):
     app.command()(command)
 
 

@@ -110,10 +110,10 @@ def _fill(file: IO[bytes], setup: Setup, sources: list[Source], thinks: bool | N
         else Encoder(drafter, writer)
     )
     encoder.encode(reader.examples(sources[0]))
-    units, classes = len(writer), dict(tally.classes)
+    units, classes, systems = len(writer), dict(tally.classes), list(tally.systems)
     for source in sources[1:]:
         encoder.encode(reader.examples(source))
-    tally.classes, tally.titles = classes, reader.titles
+    tally.classes, tally.systems, tally.titles = classes, systems, reader.titles
     columns = [shape.columns for shape in reader.shapes]
     facts = Facts(
         units=units,

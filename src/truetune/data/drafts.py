@@ -39,6 +39,8 @@ class Drafter:
         """None for a row that the user asked to leave out. Raises `BadRow`."""
         if isinstance(example, Tokens):
             return example
+        if isinstance(example, Chat):
+            self.tally.add_system(example.messages[0])
         if self.options.task == "classify":
             return labelled(example)
         if self.form is None:

@@ -39,6 +39,8 @@ class Places:
 class Reader:
     """Numbers rows on from one source to the next, so that a number names one row of a job."""
 
+    _recognise = staticmethod(recognise)
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.places = Places()
@@ -98,7 +100,7 @@ class Reader:
         problems = []
         for keys, _ in Counter(map(tuple, rows)).most_common():
             try:
-                shape = recognise(keys, given, self.options.task)
+                shape = self._recognise(keys, given, self.options.task)
             except UnclearShape as unclear:
                 row = next(row for row in rows if tuple(row) == keys)
                 table = not part.name.endswith((".json", ".jsonl", "the data"))
@@ -120,7 +122,7 @@ class Reader:
             if role != "system" or names in keys
         }
         try:
-            return self._note(recognise(keys, present, self.options.task), keys)
+            return self._note(self._recognise(keys, present, self.options.task), keys)
         except UnclearShape:
             usual = (
                 [name for names in self.shapes[0].roles.values() for name in names]

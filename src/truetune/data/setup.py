@@ -55,7 +55,8 @@ class Setup:
         self.asked_to_classify = options.task == "classify"
         if self.kind == "classify":
             self.task, self.options = "classify", replace(options, task="classify")
-        self._refuse_idle_options()
+        if vocabulary is None:  # a finished run's options need not all apply to this source
+            self._refuse_idle_options()
         self.max_length = self._max_length()
         self.texts = None
         if self.kind == "classify":

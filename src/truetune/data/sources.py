@@ -54,6 +54,8 @@ class Source:
 
 
 def open_source(data: Any) -> Source:
+    if isinstance(data, Source):
+        return data
     if isinstance(data, str | os.PathLike):
         return _named(os.fspath(data))
     if isinstance(data, list | tuple) and data and all(map(_is_file, data)):

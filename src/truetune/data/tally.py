@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from truetune.data.examples import Message
 from truetune.findings import Finding, Severity, UsageError
 from truetune.options import Options
 
@@ -40,6 +41,8 @@ class Tally:
     firsts: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
     """The first few rows of each kind: the number, and what is the matter."""
     classes: dict[str, int] = field(default_factory=dict)
+    systems: list[str] = field(default_factory=list)
+    """The first two different system prompts of chats; "" is none."""
     longest: int = 0
     """Tokens in the longest row that does not fit."""
     reasoning_lost: str = ""
@@ -52,6 +55,11 @@ class Tally:
         self.counts[kind] = self.counts.get(kind, 0) + 1
         if self.counts[kind] <= SHOWN:
             self.firsts.setdefault(kind, []).append((number, matter))
+
+    def add_system(self, first: Message) -> None:
+        system = first.content if first.role == "system" else ""
+        if len(self.systems) < 2 and system not in self.systems:
+            self.systems.append(system)
 
     def add_label(self, label: str) -> None:
         if label in self.classes or len(self.classes) < MAX_CLASSES:

@@ -1,8 +1,6 @@
 """What a command prints on standard output when it is done."""
 
-import json
 import shlex
-import sys
 from collections.abc import Iterable
 
 from rich.text import Text
@@ -33,22 +31,9 @@ def trained(screen: Screen, run: Run) -> None:
 
 
 def command_to_try(run: Run) -> str:
-    """A shell command that gets an answer from the saved model, with the stock libraries."""
-    folder = json.dumps(str(run.model_dir), ensure_ascii=False)
-    imports, model = "from transformers import pipeline", folder
-    if (run.model_dir / "adapter_config.json").exists():  # peft makes room for added tokens
-        imports += "; from peft import AutoPeftModelForCausalLM as M"
-        model = f"M.from_pretrained({folder}), tokenizer={folder}"
-    prompt, answer = '"Hello"', '[0]["generated_text"]'
-    is_chat = any(made.name == "task" and made.value == "chat" for made in run.choices)
-    if is_chat and (run.model_dir / "chat_template.jinja").exists():
-        prompt, answer = f'[{{"role": "user", "content": {prompt}}}]', answer + '[-1]["content"]'
-    settings = "do_sample=False"
-    generation = run.model_dir / "generation_config.json"
-    if generation.exists() and (stops := json.loads(generation.read_bytes()).get("eos_token_id")):
-        settings += f", eos_token_id={stops}"  # with an adapter, it would use the base model's
-    program = f'print(pipeline("text-generation", {model})({prompt}, {settings}){answer})'
-    return shlex.join([sys.executable, "-c", f"{imports}; {program}"])
+    classifies = any(made.name == "task" and made.value == "classify" for made in run.choices)
+    folder = shlex.quote(str(run.folder))
+    return f"truetune predict {folder} DATA" if classifies else f"truetune chat {folder}"
 
 
 def checked(screen: Screen, result: Report) -> None:

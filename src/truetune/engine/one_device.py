@@ -32,6 +32,7 @@ from truetune.engine.optimizer import AdamW, Optimizer
 from truetune.engine.overrides import attention_named
 from truetune.engine.paths import Losses, Workload
 from truetune.engine.plain import PlainPath
+from truetune.engine.predictor import Predictor
 from truetune.engine.samples import projections, samples
 from truetune.engine.subject import Needs, Subject, load_subject
 from truetune.findings import Stopped
@@ -241,6 +242,17 @@ class OneDevice:
 
     def restore(self, folder: Path, weights_only: bool = False) -> None:
         state_files.restore(folder, self._optimizer, self.machine, weights_only)
+
+    @contextmanager
+    def lent(self, stop_token_ids: list[int]) -> Iterator[Predictor]:
+        """The model as it is, to generate with."""
+        self._path.release()
+        predictor = Predictor(self._subject.model, self.machine, stop_token_ids)
+        try:
+            yield predictor
+        finally:
+            predictor.let_go()
+            self._subject.model.train()
 
     def save_model(self, folder: Path, stop_token_ids: list[int]) -> None:
         loading.save(self._subject.model, folder, stop_token_ids, self._subject.resized)

@@ -19,6 +19,7 @@ from truetune.training.loop import Loop
 from truetune.training.readiness import Job, make_ready, plan_job
 from truetune.training.resume import Request
 from truetune.training.saving import save_and_verify
+from truetune.training.using import keepsakes, showcase
 
 
 def check(model: str, data: Any, options: Options, observer: Observer) -> Report:
@@ -118,7 +119,9 @@ def _train(
             disk.remove(run.best_dir)
         _keep_best(job, layout, run, journal, checkpoints)
         try:
-            save_and_verify(job, layout, run, journal)
+            keepsakes.keep_held_out(run.folder, job.prepared)
+            with showcase.answers_noted(job, layout, run, journal.observer):
+                save_and_verify(job, layout, run, journal)
         finally:
             disk.sweep(run.folder)
         with disk.writing(run.model_dir):

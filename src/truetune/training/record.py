@@ -12,6 +12,7 @@ from truetune.options import RUN_RECORD, Options
 from truetune.progress import Run
 from truetune.training.readiness import Job
 from truetune.training.saved_run import FORMAT
+from truetune.training.using import keepsakes
 
 LIBRARIES = ("truetune", "torch", "transformers", "peft")
 PATHS = ("eval", "chat_template", "adapter")
@@ -39,6 +40,7 @@ def config_of(job: Job, data: Any, asked: Options, run: Run) -> dict[str, Any]:
         "model": lasting(job.model),
         "data": lasting(data),
         "fingerprint": job.prepared.fingerprint,
+        **keepsakes.facts(job.prepared),
         "counts": {name: run.data[name] for name in COUNTED},
         "versions": {library: version(library) for library in LIBRARIES},
         "hardware": hardware(),

@@ -29,6 +29,11 @@ class SavedRun:
         return str(self.record["model"])
 
     @property
+    def system(self) -> str | None:
+        """The system prompt that all its rows shared, or else --system."""
+        return self.record.get("system") or self.options.system
+
+    @property
     def model_dir(self) -> Path:
         if not (folder := self.folder / self.weights).is_dir():
             raise UsageError(f"{self.folder} has no model: the run stopped or is not over yet.")

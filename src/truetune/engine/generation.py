@@ -1,0 +1,89 @@
+"""Greedy answers: what every way of generating shares, and the way of stock transformers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from truetune.data.rows import Row
+
+
+@dataclass(eq=False)
+class Answer:
+    """Is asked for with a prompt and a cap, and filled in as the model goes."""
+
+    prompt: NDArray[np.int32]
+    cap: int
+    """The most tokens to generate, the stop token included."""
+    enough: Callable[[list[int]], bool] | None = None
+    """Hears the tokens so far, and may end the answer early."""
+    tokens: list[int] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    """Of each token, given those before it."""
+    stopped: bool = False
+    """The last token is a stop token."""
+
+    @property
+    def said(self) -> list[int]:
+        return self.tokens[:-1] if self.stopped else self.tokens
+
+    @property
+    def cut_off(self) -> bool:
+        return not self.stopped and len(self.tokens) == self.cap
+
+    def as_row(self, targets: list[int]) -> Row:
+        ids = np.concatenate([self.prompt, np.array(targets, np.int32)])
+        return Row(ids, np.arange(len(ids)) >= len(self.prompt))
+
+
+def extend(answers: Sequence[Answer], logits: Tensor, stops: Sequence[int]) -> list[bool]:
+    """Adds each answer's likeliest token, and says which answers go on."""
+    logits = logits.float()
+    tokens = logits.argmax(-1)
+    losses = logits.logsumexp(-1) - logits.gather(1, tokens[:, None])[:, 0]
+    going = []
+    for answer, token, loss in zip(answers, tokens.tolist(), losses.tolist(), strict=True):
+        answer.tokens.append(token)
+        answer.losses.append(loss)
+        answer.stopped = token in stops
+        ended = answer.stopped or not np.isfinite(loss)
+        ended = ended or (answer.enough is not None and answer.enough(answer.tokens))
+        going.append(not ended and len(answer.tokens) < answer.cap)
+    return going
+
+
+def generate_padded(model: Any, answers: Sequence[Answer], stops: Sequence[int]) -> None:
+    """By transformers' own `generate`, which knows every model's cache. Pads on the left."""
+    width = max(len(answer.prompt) for answer in answers)
+    ids, mask = np.zeros((2, len(answers), width), np.int64)
+    for row, answer in enumerate(answers):
+        ids[row] = np.pad(answer.prompt, (width - len(answer.prompt), 0), "edge")
+        mask[row, width - len(answer.prompt) :] = 1
+    going = np.ones(len(answers), bool)
+
+    def record(_: Tensor, logits: Tensor) -> Tensor:
+        rows = np.flatnonzero(going).tolist()
+        if rows:  # on some devices, `generate` learns of the end a step late
+            going[rows] = extend([answers[row] for row in rows], logits[rows], stops)
+        return logits
+
+    def done(*_: Any, **__: Any) -> Tensor:
+        return torch.from_numpy(~going).to(model.device)
+
+    # A checkpoint's own settings, such as a repetition penalty, would fill the gaps in ours.
+    own = model.generation_config
+    model.generation_config = GenerationConfig(max_new_tokens=max(a.cap for a in answers))
+    try:
+        model.generate(
+            input_ids=torch.from_numpy(ids).to(model.device),
+            attention_mask=torch.from_numpy(mask).to(model.device),
+            logits_processor=LogitsProcessorList([record]),
+            stopping_criteria=StoppingCriteriaList([done]),
+        )
+    finally:
+        model.generation_config = own

@@ -1,0 +1,218 @@
+"""A model in use: the losses of rows, and greedy answers. Nothing that it gives is a tensor."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path as Folder
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+
+from truetune.data.rows import Row
+from truetune.data.sharing import walk
+from truetune.engine import loading, memory, routes
+from truetune.engine.fast import ENOUGH_NODES, HEAD_CHUNK, FastPath
+from truetune.engine.generation import Answer, generate_padded
+from truetune.engine.machine import Machine
+from truetune.engine.objectives import NextToken, Objective
+from truetune.engine.overrides import swapped
+from truetune.engine.paths import Path
+from truetune.engine.plain import ENOUGH_TOKENS, PlainPath
+from truetune.engine.products import onednn_stand_ins, uses_onednn
+from truetune.engine.shared_generation import generate_shared
+from truetune.engine.survey import Survey, survey
+from truetune.engine.widening import widened
+from truetune.findings import UsageError
+from truetune.options import Options, Precision
+
+Way = Literal["shared", "padded", "alone"]
+"""Of generating: from one cache of the shared prefix; by stock batches; by stock single rows."""
+MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}
+MOST_PROMPT_TOKENS = {"cpu": 8192, "mps": 8192, "cuda": 32768}
+"""That a batch computes beyond its first prompt."""
+CACHE_SHARE = 0.4
+"""Of the free memory."""
+
+
+class Predictor:
+    """It takes the reference's ways until the caller, having proved quicker ones, sets those."""
+
+    def __init__(
+        self,
+        model: Any,
+        machine: Machine,
+        stops: Sequence[int],
+        objective: Objective | None = None,
+        fp32_modules: Sequence[str] = (),
+    ) -> None:
+        self.model, self.machine, self.stops = model.eval(), machine, list(stops)
+        self.way: Way | None = None
+        self._found, self._longest = Survey(objective or NextToken()), 0
+        self.path = self.plain_path()
+        self._cleanup = ExitStack()
+        self._to_widen = list(fp32_modules) if machine.precision == "fp16" else []
+
+    @property
+    def _stock(self) -> Any:
+        return loading.unwrapped(self.model)
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self._stock.get_input_embeddings().weight)
+
+    @property
+    def rounding(self) -> Precision:
+        """8-bit layers also round their inputs, by the outliers of the whole batch."""
+        return (
+            "bf16" if getattr(self._stock, "is_loaded_in_8bit", False) else self.machine.precision
+        )
+
+    def make_ready(self, longest: int) -> None:
+        """For rows of up to this many tokens."""
+        if longest <= self._longest:
+            return
+        before, self._longest = self._found, longest
+        self._found = survey(self._stock, longest, before.objective)
+        self.model.eval()
+        self.path = self.plain_path()
+        if self._found.obstacle != before.obstacle:
+            self.way = None
+        if self._found.attention_capped:  # transformers' default attention leaves the cap out
+            self._stock.set_attn_implementation("eager")
+        names, self._to_widen = self._to_widen, []
+        self._cleanup.enter_context(widened(self._stock, self._found.layers, names))
+
+    @contextmanager
+    def as_base(self) -> Iterator[None]:
+        """With the adapter switched off."""
+        trained = {parameter: parameter.requires_grad for parameter in self.model.parameters()}
+        try:
+            with self.model.disable_adapter():
+                yield
+        finally:
+            for parameter, flag in trained.items():
+                parameter.requires_grad_(flag)
+
+    def plain_path(self) -> Path:
+        return PlainPath(self._stock, self._found, self.machine)
+
+    def fast_paths(self) -> Iterator[Path]:
+        if self._found.obstacle:
+            return
+        kind = self.machine.device.type
+        for using in routes.quick_to_start(self._stock, self._found, self.machine):
+            path = FastPath(self._stock, self._found, self.machine, using)
+            path.plan = memory.Plan(
+                self._longest + ENOUGH_NODES[kind] // 4, 0, HEAD_CHUNK[kind] // 4
+            )
+            yield path
+
+    def quicker_ways(self) -> list[Way]:
+        if self._found.row_by_row:
+            return []
+        return ["padded"] if self._found.obstacle else ["shared", "padded"]
+
+    def losses(self, rows: Sequence[Row], path: Path | None = None) -> np.ndarray:
+        """Of each target, in the rows' order."""
+        return (path or self.path).losses(rows, None).in_row_order()
+
+    def generate(self, answers: Sequence[Answer], way: Way | None = None) -> None:
+        """Fills the answers in."""
+        way = way or self.way or "alone"
+        generate = generate_shared if way == "shared" else generate_padded
+        with self._inferring():
+            for batch in self._batches(answers, way):
+                generate(self._stock, batch, self.stops)
+
+    def classify(self, texts: Sequence[np.ndarray]) -> np.ndarray:
+        """For each text, the logarithm of each class's probability."""
+        rows = [Answer(text, 1).as_row([0]) for text in texts]
+        with self._inferring():
+            return _Classifier(self._stock, self._found, self.machine).log_chances(rows)
+
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
+        onednn = uses_onednn(self.machine.device, self.machine.dtype)
+        quicker = onednn_stand_ins(self._stock) if onednn else {}
+        # peft's rows for new tokens look at the type of the layer that they wrap.
+        quicker = {at: m for at, m in quicker.items() if not hasattr(at[0], "token_indices")}
+        with torch.no_grad(), self.machine.autocast(), swapped(quicker):
+            yield
+
+    def _batches(self, answers: Sequence[Answer], way: Way) -> Iterator[list[Answer]]:
+        """Prompts that share the most go together or, where nothing is shared, like lengths."""
+        if way == "shared":
+            branches = walk([answer.as_row([0]) for answer in answers])
+            order = [(answers[branch.index], branch.shared) for branch in branches]
+        else:
+            order = [(answer, 0) for answer in sorted(answers, key=lambda a: -len(a.prompt))]
+        kind, room = self.machine.device.type, self._cache_room()
+        most_rows = 1 if way == "alone" else MOST_ROWS[kind]
+        batch: list[Answer] = []
+        shared = widest = computed = 0
+        for answer, as_before in order:
+            length = len(answer.prompt)
+            shared, widest = min(shared, as_before), max(widest, length + answer.cap)
+            computed += length - as_before
+            cached = shared + (len(batch) + 1) * (widest - shared)
+            if len(batch) in (0, most_rows) or cached > room or computed > MOST_PROMPT_TOKENS[kind]:
+                if batch:
+                    yield batch
+                batch, shared, widest, computed = [], length, length + answer.cap, 0
+            batch.append(answer)
+        if batch:
+            yield batch
+
+    def _cache_room(self) -> float:
+        """In tokens."""
+        config = self._stock.config.get_text_config()
+        width = self._stock.get_input_embeddings().weight.shape[1]
+        if getattr(config, "num_key_value_heads", None) and getattr(config, "head_dim", None):
+            width = config.num_key_value_heads * config.head_dim
+        token = 2 * width * max(1, len(self._found.layers)) * self.machine.dtype.itemsize
+        return CACHE_SHARE * self.machine.free_memory() / token
+
+    def let_go(self) -> None:
+        self._cleanup.close()
+        del self.model, self.path
+
+    def close(self) -> None:
+        """Makes room for another model."""
+        self.let_go()
+        gc.collect()
+        if self.machine.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+class _Classifier(PlainPath):
+    def log_chances(self, rows: Sequence[Row]) -> np.ndarray:
+        self.plan = memory.Plan(ENOUGH_TOKENS[self.machine.device.type])
+        found = np.empty((len(rows), self.found.outputs))
+        for indices in self._micro_batches(rows):
+            batch = self.found.objective.batch(self.model, [rows[index] for index in indices])
+            found[indices] = self._call(batch).logits.cpu().double().log_softmax(-1).numpy()
+        return found
+
+
+def load_tuned(folder: Folder, options: Options, machine: Machine, stops: list[int]) -> Predictor:
+    how = options.quantize, options.trust_remote_code
+    try:
+        model = loading.load_saved(folder, machine.device, machine.dtype, None, *how)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UsageError(f"Cannot load {folder}: {' '.join(str(error).split())[:400]}") from None
+    if stops:  # peft leaves an adapter with its base model's
+        loading.unwrapped(model).generation_config.eos_token_id = stops
+    objective = loading.saved_objective(folder)
+    return Predictor(model, machine, stops, objective, options.fp32_modules or ())
+
+
+def load_base(
+    base: loading.Checkpoint, vocab_size: int, options: Options, machine: Machine, stops: list[int]
+) -> Predictor:
+    """As training began: a new head or new tokens have the random weights that they had then."""
+    torch.manual_seed(options.seed)
+    model = base.load(machine.device, machine.dtype, options.quantize)[0]
+    loading.grow_embeddings(model, vocab_size)
+    return Predictor(model, machine, stops, base.objective, options.fp32_modules or ())

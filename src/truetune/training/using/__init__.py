@@ -1,0 +1,1 @@
+"""A finished run in use: evaluation, predictions and chats."""

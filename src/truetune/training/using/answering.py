@@ -1,0 +1,107 @@
+"""Prompts to answers, as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from truetune.data.examples import BadRow
+from truetune.data.rows import Row
+from truetune.data.templated import found_turns
+from truetune.data.turns import ChatFormat
+from truetune.data.vocabulary import Vocabulary
+from truetune.engine.generation import Answer
+from truetune.engine.predictor import Predictor
+from truetune.findings import Finding, Stopped, UsageError
+from truetune.options import COUNT
+from truetune.training.using.proof import speed_up_answers
+
+LEAST_CAP, MOST_CAP = 64, 4096
+TEXT_CAP = 256
+
+
+@dataclass(frozen=True)
+class Question:
+    """An answer in a token row, and all that comes before it."""
+
+    number: int
+    prompt: np.ndarray
+    reference: list[int]
+    """Without its stop token."""
+
+
+def questions(
+    rows: Sequence[Row], stops: Sequence[int], trained_whole: ChatFormat | None
+) -> list[Question]:
+    """Each run of targets is an answer, unless whole chats in this format were targets."""
+    found = []
+    for row in rows if trained_whole is None else _by_answer(rows, trained_whole):
+        edges = np.flatnonzero(np.diff(row.is_target[1:], prepend=False, append=False)) + 1
+        for start, end in edges.reshape(-1, 2):
+            said = row.ids[start : end - (row.ids[end - 1] in stops)]
+            found.append(Question(row.number, row.ids[:start], said.tolist()))
+    return found
+
+
+def _by_answer(rows: Sequence[Row], form: ChatFormat) -> list[Row]:
+    vocabulary, found = form.vocabulary, []
+    for row in rows:
+        try:
+            turns = found_turns(decoded(vocabulary, [], row.ids.tolist()), form.marks)
+        except BadRow:  # the format does not mark its answers
+            continue
+        for turn in turns:
+            prompt = np.array(vocabulary.encode([turn.prompt])[0], np.int32)
+            target = vocabulary.encode([turn.target], continuing=True)[0]
+            found.append(replace(Answer(prompt, 0).as_row(target), number=row.number))
+    return found
+
+
+def decoded(vocabulary: Vocabulary, prompt: Sequence[int] | np.ndarray, tokens: list[int]) -> str:
+    """Decoding drops a leading space, so the tokens are decoded after the prompt's last."""
+    decode, lead = vocabulary.tokenizer.backend_tokenizer.decode, [int(i) for i in prompt[-1:]]
+    text, before = decode(lead + tokens, False), decode(lead, False)
+    return text.removeprefix(before) if text.startswith(before) else decode(tokens, False)
+
+
+def token_cap(given: int | None, longest_answer: int) -> int:
+    if given is None:
+        return min(max(2 * longest_answer, LEAST_CAP), max(MOST_CAP, longest_answer))
+    return counted("--max-new-tokens", given)
+
+
+def counted(name: str, given: object) -> int:
+    try:
+        return int(COUNT.read(given))
+    except (ValueError, TypeError, OverflowError):
+        raise UsageError(f"{name} takes {COUNT.expected}, not {given!r}.") from None
+
+
+def answer(predictor: Predictor, answers: Sequence[Answer], context: int) -> None:
+    """Fills them in, the quickest way that is proved for this model."""
+    for each in answers:
+        each.cap = max(1, min(each.cap, context - len(each.prompt)))
+    predictor.make_ready(max(len(each.prompt) + each.cap for each in answers))
+    if predictor.way is None and len(answers) > 1:
+        speed_up_answers(predictor, answers)
+    predictor.generate(answers)
+    require_finite(predictor, [each.losses[-1] for each in answers])
+
+
+def classify(predictor: Predictor, texts: Sequence[np.ndarray]) -> np.ndarray:
+    predictor.make_ready(max(map(len, texts)))
+    require_finite(predictor, log_chances := predictor.classify(texts))
+    return log_chances
+
+
+def require_finite(predictor: Predictor, values: Sequence[float] | np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        precision = predictor.machine.precision
+        raise Stopped(
+            Finding(
+                code="activation-overflow",
+                severity="error",
+                message=f"The model's outputs are not finite in {precision}.",
+                fix="Its weights are damaged." if precision == "fp32" else "Pass --precision fp32.",
+            )
+        )

@@ -1,0 +1,167 @@
+"""A run's model, loaded to answer."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from truetune.data.examples import BadRow, Chat, Message
+from truetune.data.messages import read_messages, read_tools, text_of
+from truetune.data.prompts import PromptReader, TooLong, last_words
+from truetune.data.sources import Source, open_source
+from truetune.data.tally import Account, Tally
+from truetune.engine.generation import Answer
+from truetune.engine.predictor import Predictor
+from truetune.findings import Finding, UsageError
+from truetune.progress import Choice
+from truetune.training.using import answering
+from truetune.training.using.kit import Kit
+
+WINDOW = 2048
+"""Rows that are answered together, in whichever order shares the most."""
+Prediction = dict[str, Any]
+Asked = tuple[int, str, np.ndarray | BadRow]
+"""A row's number, its words, and its prompt or what is wrong with it."""
+
+
+class Tuned:
+    """What `truetune.load` gives. The weights are loaded when they are first needed."""
+
+    def __init__(self, kit: Kit) -> None:
+        self._kit = kit
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return self._kit.tuned()
+
+    @property
+    def model(self) -> Any:
+        """The peft or transformers model. Its own `generate` stops on the run's stop tokens."""
+        return self._predictor.model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._kit.vocabulary.tokenizer
+
+    @property
+    def labels(self) -> list[str]:
+        """A classifier's; otherwise none."""
+        return self._kit.labels
+
+    def require_answers(self) -> None:
+        if self.labels:
+            raise UsageError("A classifier cannot chat. Use: truetune predict RUN DATA")
+
+    @property
+    def converses(self) -> bool:
+        """Whether its format has turns, and is not just text to continue."""
+        return self._kit.options.task == "chat" and self._kit.options.chat_template != "none"
+
+    def chat(
+        self,
+        prompt: str | list[dict[str, Any]],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        max_new_tokens: int | None = None,
+        on_text: Callable[[str], object] | None = None,
+    ) -> str:
+        """The greedy answer to a text or to messages. `on_text` hears each piece as it comes."""
+        self.require_answers()
+        cap, vocabulary = self._cap(max_new_tokens), self._kit.vocabulary
+        try:
+            alone = isinstance(prompt, str)
+            messages = [Message("user", text_of(prompt))] if alone else read_messages(prompt)
+            ids = self._kit.prompter.tokens(Chat(messages, read_tools(tools)))
+        except BadRow as problem:
+            raise UsageError(f"The prompt {problem}.") from None
+        told = ""
+
+        def tell(text: str) -> None:
+            nonlocal told
+            if on_text and len(text) > len(told):
+                on_text(text[len(told) :])
+                told = text
+
+        def hear(tokens: list[int]) -> bool:
+            # The last character may still lack some of its bytes.
+            tell(answering.decoded(vocabulary, ids, tokens).rstrip("\ufffd"))
+            return False
+
+        reply = Answer(ids, cap, hear if on_text else None)
+        answering.answer(self._predictor, [reply], vocabulary.context)
+        tell(text := answering.decoded(vocabulary, ids, reply.said))
+        self._mention_cut_off(int(reply.cut_off), reply.cap)
+        return text
+
+    def predict(self, data: Any, *, max_new_tokens: int | None = None) -> list[Prediction]:
+        """For each row, in order."""
+        return list(self.predictions(data, max_new_tokens=max_new_tokens))
+
+    def predictions(self, data: Any, *, max_new_tokens: int | None = None) -> Iterator[Prediction]:
+        """The same as they come. Every row is checked before this returns."""
+        cap, source = self._cap(max_new_tokens), open_source(data)
+        self._kit.observer.stage("Reading the data")
+        options = self._kit.options_for(source, PromptReader)
+        reader, tally, count = PromptReader(options), Tally(), 0
+        for count, _, prompt in self._asked(reader, source):
+            dropped = isinstance(prompt, TooLong) and options.overlong == "drop"
+            if isinstance(prompt, BadRow) and not dropped:
+                tally.add("unreadable", count, str(prompt))
+        Account(tally, count, reader.places.where, options).refuse_unreadable()
+        self._kit.observer.chose([Choice("columns", reader.shapes[0].columns, "for the prompt")])
+        return self._windows(self._asked(PromptReader(options), source), count, cap)
+
+    def _asked(self, reader: PromptReader, source: Source) -> Iterator[Asked]:
+        for number, example in reader.examples(source):
+            try:
+                if isinstance(example, BadRow):
+                    raise example
+                yield number, last_words(example), self._kit.prompter.tokens(example)
+            except BadRow as problem:
+                yield number, "", problem
+
+    def _windows(self, rows: Iterator[Asked], count: int, cap: int) -> Iterator[Prediction]:
+        cut_off = 0
+        while window := list(islice(rows, WINDOW)):
+            self._kit.observer.stage(f"Rows {window[0][0]:,} to {window[-1][0]:,} of {count:,}")
+            prompts = [prompt for *_, prompt in window if not isinstance(prompt, BadRow)]
+            results = self._classes(prompts) if self.labels else self._answers(prompts, cap)
+            for number, words, prompt in window:
+                bad = isinstance(prompt, BadRow)
+                result = {"error": f"The row {prompt}."} if bad else next(results)
+                cut_off += result.get("finished") is False
+                yield {"row": number, "input": words, **result}
+        self._mention_cut_off(cut_off, cap)
+
+    def _classes(self, texts: list[np.ndarray]) -> Iterator[Prediction]:
+        for chances in np.exp(answering.classify(self._predictor, texts)):
+            by_label = dict(zip(self.labels, chances.tolist(), strict=True))
+            yield {"label": self.labels[chances.argmax()], "probabilities": by_label}
+
+    def _answers(self, prompts: list[np.ndarray], cap: int) -> Iterator[Prediction]:
+        answers = [Answer(prompt, cap) for prompt in prompts]
+        answering.answer(self._predictor, answers, self._kit.vocabulary.context)
+        for each in answers:
+            reasoning, words = "", answering.decoded(self._kit.vocabulary, each.prompt, each.said)
+            if self.converses:
+                reasoning, words = self._kit.reader.split(words)
+            thought = {"reasoning": reasoning} if reasoning else {}
+            yield {"answer": words, **thought, "finished": each.stopped}
+
+    def _cap(self, given: int | None) -> int:
+        if given is None and self._kit.options.task != "chat":
+            return answering.TEXT_CAP
+        return answering.token_cap(given, self._kit.run.record["longest_answer"])
+
+    def _mention_cut_off(self, count: int, cap: int) -> None:
+        if count and self._kit.options.task == "chat":
+            self._kit.observer.found(
+                Finding(
+                    code="answer-cut-off",
+                    severity="note",
+                    message=f"{count:,} of the answers did not stop within {cap:,} tokens.",
+                    fix="Raise --max-new-tokens. A model that never stops needs more training.",
+                )
+            )

@@ -1,0 +1,98 @@
+"""Answers are those of transformers' `generate`, a row at a time, in float32."""
+
+import numpy as np
+import pytest
+import torch
+
+import tiny
+from engine_kit import CPU, chats
+from truetune.engine import predictor as predictors
+from truetune.engine.generation import Answer
+from truetune.engine.predictor import Predictor
+from truetune.training.using.proof import speed_up_answers, speed_up_losses
+
+STOPS = list(range(3, 30))
+"""So many that a random model's answers end at different steps."""
+RECURRENT = {"mamba": {"state_size": 4}, "lfm2": {}, "qwen3_5_text": {}}
+
+
+def ready(family="llama", stops=STOPS, **changes):
+    predictor = Predictor(tiny.model(family, **changes), CPU, stops)
+    predictor.make_ready(100)
+    return predictor
+
+
+def asked(cap=8):
+    """Prompts that share a prefix. One is given twice, and one is the start of another."""
+    prompts = [row.ids for row in chats(4)]
+    return [Answer(prompt, cap) for prompt in [*prompts, prompts[0], prompts[1][:-2]]]
+
+
+def stock(predictor, answer):
+    ids = torch.tensor(answer.prompt, dtype=torch.long)[None]
+    settings = {"max_new_tokens": answer.cap, "eos_token_id": predictor.stops or None}
+    whole = predictor.model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
+    return whole[0, ids.shape[1] :].tolist()
+
+
+def assert_stock_answers(predictor, answers):
+    predictor.generate(answers)
+    assert [a.tokens for a in answers] == [stock(predictor, a) for a in answers]
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "mamba"])
+def test_every_family_answers_as_stock_generate_does(family):
+    predictor, answers = ready(family, **RECURRENT.get(family, {})), asked()
+    speed_up_answers(predictor, answers)
+    assert predictor.way == ("padded" if family in RECURRENT else "shared")
+    assert_stock_answers(predictor, answers)
+
+
+@pytest.mark.parametrize("way", ["shared", "padded", "alone"])
+def test_each_answer_keeps_its_own_cap_over_several_batches(way, monkeypatch):
+    monkeypatch.setitem(predictors.MOST_ROWS, "cpu", 3)
+    predictor = ready("mistral", stops=[], eos_token_id=None)
+    predictor.way = way
+    lone = Answer(np.array([7], np.int32), 40)  # shares nothing, and outgrows the spare columns
+    answers = [*asked(cap=1)[:2], lone, *asked(cap=5)[2:]]
+    assert_stock_answers(predictor, answers)
+    assert [len(answer.tokens) for answer in answers] == [1, 1, 40, 5, 5, 5, 5]
+    assert all(answer.cut_off for answer in answers)
+
+
+def test_a_shared_prompt_is_computed_once():
+    predictor, counts = ready(), []
+    predictor.way = "shared"
+    embeddings = predictor.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel()))
+    predictor.generate([Answer(np.array([*range(40, 90), n], np.int32), 1) for n in range(10)])
+    assert counts == [50 + 10]
+
+
+def test_batches_shrink_to_the_free_memory(monkeypatch):
+    predictor, sizes = ready(), []
+    monkeypatch.setattr(
+        predictors, "generate_shared", lambda _, batch, __: sizes.append(len(batch))
+    )
+    monkeypatch.setattr(type(CPU), "free_memory", lambda _: 1)
+    predictor.generate(asked(), "shared")
+    assert sizes == [1] * 6
+
+
+def test_a_checkpoints_sampling_settings_do_not_apply():
+    predictor, plain, penalised = ready(), asked(), asked()
+    predictor.generate(plain, "padded")
+    predictor.model.generation_config.update(do_sample=True, repetition_penalty=9.0)
+    predictor.generate(penalised, "padded")
+    assert [answer.tokens for answer in penalised] == [answer.tokens for answer in plain]
+
+
+def test_the_proofs_turn_down_a_model_whose_rows_leak():
+    def mix(_, __, output):
+        return output + output.roll(1, 1) * (torch.arange(output.shape[1]) > 0)[:, None]
+
+    predictor = ready()
+    predictor.model.model.layers[0].mlp.register_forward_hook(mix)
+    speed_up_answers(predictor, asked())
+    speed_up_losses(predictor, chats())
+    assert (predictor.way, type(predictor.path).__name__) == ("alone", "PlainPath")
