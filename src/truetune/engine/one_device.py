@@ -49,6 +49,8 @@ SHRINK_AFTER_OVERFLOW, TRIES_TO_FIT = 0.85, 5
 class OneDevice:
     """Also one rank of a mesh, whose layouts override the small private methods."""
 
+    _tries_to_fit = TRIES_TO_FIT
+
     def __init__(self, name: str, needs: Needs, options: Options, machine: Machine) -> None:
         self.machine, self.precision = machine, machine.precision
         self.runs_ahead = machine.device.type == "cuda"
@@ -132,7 +134,7 @@ class OneDevice:
         self._path = path
         state = self._state_bytes()
         spare = USABLE_SHARE * self._budget - state
-        for _ in range(TRIES_TO_FIT):
+        for _ in range(self._tries_to_fit):
             try:
                 return path.prepare(workload, int(state + spare), state)
             except torch.OutOfMemoryError:

@@ -15,6 +15,7 @@ from truetune.training.checkpoints import Checkpoints
 from truetune.training.guard import Symptom, cause_of
 from truetune.training.interrupts import Interrupts
 from truetune.training.journal import Journal
+from truetune.training.launcher import torchrun
 from truetune.training.loop import Loop
 from truetune.training.readiness import Job, make_ready, plan_job
 from truetune.training.resume import Request
@@ -23,6 +24,7 @@ from truetune.training.using import keepsakes, showcase
 
 
 def check(model: str, data: Any, options: Options, observer: Observer) -> Report:
+    torchrun.joined()
     journal = Journal(Report(), observer)
     try:
         job = plan_job(model, data, options, journal)
@@ -36,6 +38,7 @@ def train(
     model: str | None, data: Any, options: Options, observer: Observer, named: Collection[str] = ()
 ) -> Run:
     """`named` are the options that were given. On a resume, the others come from the run."""
+    torchrun.joined()
     with ExitStack() as held:
         if options.out is not None:
             held.enter_context(folder.claimed(options.out, options.resume))

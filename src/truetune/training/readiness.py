@@ -24,6 +24,8 @@ from truetune.progress import Choice
 from truetune.training import remedies
 from truetune.training.data_proof import describe, prove_data
 from truetune.training.journal import Journal
+from truetune.training.launcher import arrangement
+from truetune.training.launcher.remote import Remote
 from truetune.training.path_proof import NotFinite, choose_path, proof_rows
 from truetune.training.schedule import Schedule, plan_schedule
 
@@ -77,6 +79,8 @@ class Job:
         )
         if self.options.device == "tpu":
             return tpu.load(self.model, needs, self.options)
+        if (self.options.devices or 1) > 1:
+            return Remote(self.model, needs, self.options)
         return OneDevice(
             self.model, needs, self.options, choose_machine(self.options, self.width)[0]
         )
@@ -106,7 +110,7 @@ def plan_job(model: str, data: object, options: Options, journal: Journal) -> Jo
         quantization.of_checkpoint(outline.config),
         encoder=encoder,
     )
-    saved = share_saved(islice(job.steps(), STEPS_LOOKED_AT))
+    saved = 0.0 if encoder else share_saved(islice(job.steps(), STEPS_LOOKED_AT))
     journal.report.data = describe(prepared) | {"shared_share": saved}
     journal.observer.described(journal.report.data)
     journal.observer.sampled(prepared.show(train.take([0])[0]))
@@ -126,7 +130,8 @@ def make_ready(job: Job, journal: Journal) -> Layout:
         choices = tpu.choose(asked, job.quantised_as)
         asked = remedies.applied(asked, choices)  # no remedy applies there
     else:
-        choices = choose_machine(asked, job.width)[1]
+        machine, choices = choose_machine(asked, job.width)
+        choices += arrangement.first_choices(asked, machine.device.type, job.quantised_as)
     choices += remedies.first_choices(asked, job.quantised_as)
     while True:
         job.options = remedies.applied(asked, choices)
@@ -134,7 +139,11 @@ def make_ready(job: Job, journal: Journal) -> Layout:
             layout = _proved_layout(job, journal, may_widen=asked.precision is None)
             break
         except Stopped as stopped:
-            if not (more := remedies.remedy(asked, job.options, stopped.findings[-1])):
+            finding = stopped.findings[-1]
+            more = remedies.remedy(asked, job.options, finding)
+            if asked.device != "tpu":
+                more = arrangement.remedy(asked, job.options, finding, job.quantised_as, more)
+            if not more:
                 raise
         choices += more
     if layout.widened and not asked.fp32_modules:

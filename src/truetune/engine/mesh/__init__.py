@@ -1,0 +1,1 @@
+"""Layouts over several torch devices. Each device has a process, and none of them has a loop."""
