@@ -1,6 +1,8 @@
 """Which tokens are trained, and what becomes of rows that do not fit."""
 
 import datetime
+import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -292,11 +294,33 @@ def test_a_broken_template_is_refused(source, prepared):
         prepared([chat("a", "b")], tiny.tokenizer(source))
 
 
-def test_a_model_that_is_missing_or_brings_code_is_refused(write, tmp_path):
+def test_a_missing_model_is_refused(tmp_path):
     with pytest.raises(UsageError, match="no model folder"):
         prepare(str(tmp_path / "missing"), [chat("a", "b")], Options())
-    write("own/config.json", '{"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}')
-    write("own/code.py", f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(UsageError, match="never runs"):
-        prepare(str(tmp_path / "own"), [chat("a", "b")], Options())
-    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("part", ["config", "tokenizer_config"])
+def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch, part):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    folder, ran = Path(tiny.save(tmp_path / part)), tmp_path / "ran"
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, PreTrainedTokenizerFast\n"
+        f"open({str(ran)!r}, 'w').close()\n"
+        "class Config(LlamaConfig): model_type = 'own'\n"
+        "class Tokenizer(PreTrainedTokenizerFast): pass\n"
+    )
+    own = {
+        "config": {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}},
+        "tokenizer_config": {
+            "tokenizer_class": "Tokenizer",
+            "auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]},
+        },
+    }
+    file = folder / f"{part}.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | own[part]))
+    with pytest.raises(UsageError, match="--trust-remote-code"):
+        prepare(str(folder), [chat("a", "b")], Options())
+    assert not ran.exists()
+    assert len(prepare(str(folder), [chat("a", "b")], Options(trust_remote_code=True)).train) == 1
+    assert ran.exists()

@@ -85,7 +85,8 @@ def _key(setup: Setup, sources: list[Source]) -> str | None:
         hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest(),
         form and [form.template.text, form.template.arguments, setup.asked_to_think],
         [tokenizer.special_tokens_map, setup.vocabulary.stops, setup.vocabulary.start],
-        [setup.kind, setup.asked_to_classify, setup.marked_up, setup.max_length, setup.labels],
+        [setup.kind, setup.asked_to_classify, setup.marked_up, setup.max_length],
+        setup.texts and [setup.labels, setup.known_labels],
         [getattr(setup.options, name) for name in _DECIDING],
     )
 
@@ -94,7 +95,7 @@ def _classes(setup: Setup, source: Source) -> list[str]:
     """A pass of its own, since a row cannot be written before its label has an index."""
     examples = (example for _, example in Reader(setup.options).examples(source))
     labels = (labelled(each).label for each in examples if isinstance(each, Chat))
-    return find_classes(labels, source.name, asked=setup.asked_to_classify)
+    return find_classes(labels, source.name, setup.known_labels, asked=setup.asked_to_classify)
 
 
 def _fill(file: IO[bytes], setup: Setup, sources: list[Source], thinks: bool | None) -> None:

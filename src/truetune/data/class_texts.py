@@ -28,10 +28,6 @@ class ClassTexts:
         added = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
         self._before, self._after = added.index(0), added[::-1].index(0)
 
-    def rows(self, texts: Sequence[Labelled]) -> list[list[int]]:
-        """For texts with no label yet, which are cut as the training rows were."""
-        return list(map(self.fitted, self.whole(texts), (each.system for each in texts)))
-
     def whole(self, texts: Sequence[Labelled]) -> list[list[int]]:
         return self._stock([GAP.join(filter(None, (each.system, each.text))) for each in texts])
 

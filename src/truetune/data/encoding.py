@@ -9,6 +9,7 @@ import numpy as np
 from truetune.data.class_texts import ClassTexts
 from truetune.data.drafts import Draft, Drafter
 from truetune.data.examples import BadRow, Example, Labelled, Text, Tokens, Turn
+from truetune.data.labels import meaning
 from truetune.data.store import Spanned, StoreWriter, Units
 
 BATCH = 2**19
@@ -156,8 +157,8 @@ class ClassEncoder(Encoder):
         self, drafter: Drafter, writer: StoreWriter, texts: ClassTexts, labels: Sequence[str]
     ) -> None:
         super().__init__(drafter, writer)
-        self._texts = texts
-        self._indices = {label: index for index, label in enumerate(labels)}
+        self._texts, self._labels = texts, labels
+        self._indices = {meaning(label): index for index, label in enumerate(labels)}
 
     def _tokenise(self, batch: Batch) -> tuple[Ids, Ids]:
         texts = [draft for _, draft in batch if isinstance(draft, Labelled)]
@@ -167,7 +168,7 @@ class ClassEncoder(Encoder):
         units = Units()
         for (number, draft), ids in zip(batch, opening, strict=True):
             assert isinstance(draft, Labelled)
-            if draft.label not in self._indices:
+            if (index := self._indices.get(meaning(draft.label))) is None:
                 self.tally.add("label-unseen", number, f"has {draft.label[:60]!r}")
                 continue
             policy = self._overlong(number, len(ids)) if len(ids) > self.max_length else "truncate"
@@ -176,8 +177,8 @@ class ClassEncoder(Encoder):
             if not (ids := self._texts.fitted(ids, draft.system) if policy else ids):
                 self.tally.add("unreadable", number, "has no token to read, padding aside")
                 continue
-            self.tally.add_label(draft.label)
-            units.add(number, [([*ids, self._indices[draft.label]], [len(ids), len(ids) + 1])])
+            self.tally.add_label(self._labels[index])
+            units.add(number, [([*ids, index], [len(ids), len(ids) + 1])])
         self.writer.add(units)
 
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from truetune.data.examples import BadRow, Chat, Example, Labelled
 from truetune.findings import UsageError
@@ -22,20 +23,24 @@ def labelled(example: Example) -> Labelled:
     said = {message.role: message.content for message in example.messages}
     if "user" not in said:
         raise BadRow("has no text to classify")
-    return Labelled(said.get("system", ""), said["user"], _class_name(example.label or ""))
+    return Labelled(said.get("system", ""), said["user"], example.label or "")
 
 
-def _class_name(label: str) -> str:
-    """Tables write 1 as 1.0 in a column that has a gap, and true as True or TRUE."""
+def meaning(label: str) -> str:
+    """Equal for spellings of one class. Tables write 1 as 1.0, and true as TRUE."""
     if whole := _WHOLE.fullmatch(label):
         return whole[1]
     return label.lower() if label.lower() in ("true", "false") else label
 
 
-def find_classes(labels: Iterable[str], name: str, *, asked: bool) -> list[str]:
-    """In the order of the model's outputs: numbers by value, words by the alphabet."""
+def find_classes(labels: Iterable[str], name: str, known: list[str], *, asked: bool) -> list[str]:
+    """In the order of the model's outputs: numbers by value, words by the alphabet.
+
+    A model that is a classifier already keeps its `known` classes, if the rows have no other.
+    """
     counts = Counter(labels)
-    classes, rows = sorted(counts), counts.total()
+    usual_spellings = {meaning(label): label for label, _ in reversed(counts.most_common())}
+    classes, rows = sorted(usual_spellings.values(), key=meaning), counts.total()
     if numeric := all(map(_is_number, classes)):
         classes.sort(key=float)
     found = f"{name} has {len(classes):,} different labels in {rows:,} rows ({listed(classes)})"
@@ -62,7 +67,20 @@ def find_classes(labels: Iterable[str], name: str, *, asked: bool) -> list[str]:
             f"{found}. They look more like {kind} than like classes. If they are classes, give "
             f"--task classify. {_AS_ANSWER}"
         )
-    return classes
+    return known if usual_spellings.keys() <= set(map(meaning, known)) else classes
+
+
+def saved_labels(model: str) -> list[str]:
+    """Of a model, an adapter or a run. None unless it is a classifier."""
+    from transformers import PreTrainedConfig
+
+    in_run = Path(model, "model")
+    try:
+        config = PreTrainedConfig.get_config_dict(str(in_run) if in_run.is_dir() else model)[0]
+    except (OSError, ValueError):  # an adapter need not have a config
+        return []
+    names = config.get("id2label") or {}
+    return [str(names[index]) for index in sorted(names, key=int)]
 
 
 def listed(labels: Sequence[str]) -> str:

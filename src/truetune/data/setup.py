@@ -8,6 +8,7 @@ from itertools import islice
 from truetune.data.class_texts import ClassTexts
 from truetune.data.dialect import ANSWER, QUESTION
 from truetune.data.examples import BadRow, Chat, Example, Text, Tokens
+from truetune.data.labels import saved_labels
 from truetune.data.reading import SAMPLE, Reader
 from truetune.data.sources import Source
 from truetune.data.template import find_template, with_arguments
@@ -66,6 +67,11 @@ class Setup:
     def asked_to_think(self) -> bool | None:
         asked = (self.options.template_args or {}).get("enable_thinking")
         return None if asked is None else bool(asked)
+
+    @cached_property
+    def known_labels(self) -> list[str]:
+        """Those of the classifier that the job trains on from, if it does."""
+        return saved_labels(self.options.adapter or self.model)
 
     @cached_property
     def template(self) -> tuple[str, str, str]:

@@ -39,7 +39,7 @@ def add_adapter(
     """`new_modules` have no weights in the checkpoint, and are trained whole."""
     with quiet():
         if options.adapter:
-            model, choices = _earlier(model, options.adapter)
+            model, choices = _earlier(model, options.adapter, found.objective.pools)
         else:
             model, choices = _new(model, found, options, list(token_ids), new_modules)
     for module in model.modules():
@@ -106,7 +106,7 @@ def _targets(found: Survey, wanted: tuple[str, ...] | None, whole: list[str]) ->
     return [name for name in offered if name in chosen]
 
 
-def _earlier(model: Any, adapter: str) -> tuple[Any, list[Choice]]:
+def _earlier(model: Any, adapter: str, pools: bool) -> tuple[Any, list[Choice]]:
     if (in_run := Path(adapter, "model")).is_dir():
         adapter = str(in_run)
     base = model.name_or_path
@@ -114,6 +114,11 @@ def _earlier(model: Any, adapter: str) -> tuple[Any, list[Choice]]:
         config = LoraConfig.from_pretrained(adapter)
         if not isinstance(config, LoraConfig):
             raise ValueError("it is not a LoRA adapter")
+        if pools != (config.task_type == "SEQ_CLS"):  # or a head would go untrained and unsaved
+            raise ValueError(
+                "only one of the two jobs is a classifier's. Merge it with `truetune export`, and "
+                "give the result as MODEL."
+            )
         config.inference_mode = False
         model = get_peft_model(model, config)
         saved = load_peft_weights(adapter, device="cpu")

@@ -1,5 +1,6 @@
 """Models from and to disk, by the stock libraries."""
 
+import copy
 import logging
 import shutil
 import warnings
@@ -163,7 +164,15 @@ def save(
         else:
             model.save_pretrained(folder, save_embedding_layers=resized, state_dict=state)
             # An adapter's own config has no place for stop tokens or label names.
-            (base.generation_config if generates else base.config).save_pretrained(folder)
+            (base.generation_config if generates else _stored_config(base)).save_pretrained(folder)
+
+
+def _stored_config(model: Any) -> Any:
+    """With the run's own quantisation in it, a loader would take the base's files for packed."""
+    config = copy.deepcopy(model.config)
+    if (quantizer := getattr(model, "hf_quantizer", None)) and not quantizer.pre_quantized:
+        del config.quantization_config
+    return config
 
 
 def _prepare_generation(generation: Any, stop_token_ids: list[int]) -> None:

@@ -85,7 +85,8 @@ class ClassLabel(Objective):
         return AutoModelForSequenceClassification
 
     def head(self, model: Any) -> nn.Module:
-        head: nn.Module = [m for m in model.children() if m is not model.base_model][-1]
+        beside = (child for child in model.children() if child is not model.base_model)
+        head: nn.Module = [child for child in beside if any(True for _ in child.parameters())][-1]
         return head
 
     def batch(self, model: Any, rows: Sequence[Row]) -> Batch:

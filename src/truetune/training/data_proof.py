@@ -24,7 +24,7 @@ def prove_data(prepared: Prepared) -> list[Finding]:
         *doctor.check_rows(blocks, _rules(prepared), where),
         *doctor.check_duplicates(train.keys, train.numbers, where),
         *doctor.check_overlap(train.keys, held.keys, held.numbers, where),
-        *_check_classes(prepared.built.tally.classes),
+        *_check_classes(prepared.built.tally.classes, bool(prepared.labels)),
     ]
     known = {finding.code for finding in prepared.findings if finding.severity == "error"}
     return [*prepared.findings, *(finding for finding in found if finding.code not in known)]
@@ -48,7 +48,7 @@ def _rules(prepared: Prepared) -> list[doctor.Rule]:
     return rules
 
 
-def _check_classes(classes: dict[str, int]) -> Iterator[Finding]:
+def _check_classes(classes: dict[str, int], classifier: bool) -> Iterator[Finding]:
     if not classes:
         return
     spellings = defaultdict(list)
@@ -67,7 +67,7 @@ def _check_classes(classes: dict[str, int]) -> Iterator[Finding]:
     if share > IMBALANCE:
         yield Finding(
             code="classes-unbalanced",
-            severity="warning",
+            severity="error" if classifier and len(classes) == 1 else "warning",
             message=f"{share:.0%} of the rows have the label {label!r}, so a model that always "
             "gives it will seem to do well.",
             evidence={"classes": len(classes), "commonest": label, "share": round(share, 4)},
