@@ -86,7 +86,7 @@ def field(file, name):
 
 
 def llama_cpp(program, *args):
-    command = [program, "--threads", "1", "--no-warmup", *map(str, args)]
+    command = [program, *map(str, args)]
     return subprocess.run(
         command, capture_output=True, check=True, stdin=subprocess.DEVNULL, timeout=60
     ).stdout.decode(errors="replace")
@@ -113,7 +113,7 @@ def test_llama_cpp_gives_the_trained_tokens_and_logits(tmp_path, family, splitte
     ids = AutoTokenizer.from_pretrained(run.model_dir)(prompt)["input_ids"]
     if not splitter:  # only a stretch that follows a special token is as in a chat
         ids = tokenizer("<|im_start|>" + prompt, add_special_tokens=False)["input_ids"]
-    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off"
+    exact = "--threads", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off"
     dumps = "--save-logits", "--logits-output-dir", tmp_path / "dump"
     llama_cpp("llama-debug", "-m", done.path, "-p", prompt, *exact, *dumps)
     dumped = tmp_path / "dump" / "llamacpp-model"
@@ -144,9 +144,8 @@ def test_llama_cpp_gives_the_merged_models_greedy_answer_and_stops(llama, tmp_pa
     assert tokenizer.decode(output[0]) == prompt + "Six.<|im_end|>"
     for dtype in ("f16", "q8_0"):
         file = export(run, tmp_path / f"{dtype}.gguf", dtype=dtype).path
-        greedy = "-no-cnv", "--temp", 0, "-n", 20, "--no-display-prompt"
-        answer = llama_cpp("llama-completion", "-m", file, "-p", prompt, *greedy)
-        assert answer.strip() == "Six. [end of text]"
+        answer = llama_cpp("llama-simple", "-m", file, "-n", 20, prompt)  # it is greedy
+        assert answer.rstrip() == prompt + "Six."
 
 
 @needs_llama_cpp

@@ -57,10 +57,11 @@ def test_an_adapted_head_is_parted_from_the_embeddings(tmp_path):
 
 @pytest.mark.parametrize(("tied", "options"), [(True, {}), (False, {}), (True, HEAD)])
 def test_new_tokens_keep_their_rows(tmp_path, tied, options):
-    base = save_base(tmp_path / "base", vocab_size=259, tie_word_embeddings=tied)
+    changes = {"vocab_size": 259, "tie_word_embeddings": tied}
+    base = save_base(tmp_path / "base", dtype=torch.bfloat16, **changes)
     (template := tmp_path / "chat.jinja").write_text(tiny.CHATML.replace("im_start", "turn"))
     run = quick_run(base, tmp_path / "run", chat_template=template, **options)
-    out = export(run, tmp_path / "out").path
+    out = export(run, tmp_path / "out", dtype="f32").path
     assert AutoTokenizer.from_pretrained(out).encode("<|turn|>") == [259]
     assert_same_model(out, run, torch.tensor([[259, 50, 51, 259, 52]]))
     assert ("lm_head.weight" in tensors(out)) == (not tied or bool(options))
@@ -112,8 +113,19 @@ def test_a_bf16_base_gets_the_smallest_float_that_keeps_the_update(tmp_path, opt
     assert {tensor.dtype for tensor in tensors(done.path).values()} == {dtype}
     assert f"torch.{json.loads((done.path / 'config.json').read_text())['dtype']}" == str(dtype)
     assert done.commands["vLLM"].endswith(str(dtype).replace("torch.", "--dtype "))
-    assert share_lost(logits(done.path), logits(run.model_dir), logits(base)) < 0.1
+    assert share_lost(logits(done.path), logits(run.model_dir), logits(base)) < 0.1  # on other text
     assert not done.findings
+
+
+def test_f16_is_passed_over_for_a_model_that_overflows_in_it(tmp_path):
+    model = tiny.model()
+    model.model.layers[1].post_attention_layernorm.weight.data *= 1000
+    model.bfloat16().save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer().save_pretrained(base)
+    run = quick_run(base, tmp_path / "run", lr=4e-4)
+    assert export(run, tmp_path / "auto").dtype == "f32"
+    asked = export(run, tmp_path / "asked", dtype="f16")
+    assert codes(asked) == [("activation-overflow", "warning")]
 
 
 def test_a_dtype_that_loses_the_update_is_given_only_on_request_and_with_its_cost(tmp_path):

@@ -88,7 +88,9 @@ def test_a_vision_wrapper_keeps_its_names_and_its_tower(tmp_path, family, option
     tiny.tokenizer().save_pretrained(base)
     (base / "preprocessor_config.json").write_text("{}")
     run = quick_run(base, tmp_path / "run", **options)
-    out = export(run, tmp_path / "out", dtype="f32").path
+    done = export(run, tmp_path / "out", dtype="f32")
+    assert done.comparison.divergence < 1e-12
+    out = done.path
     before, after = tensors(base), tensors(out)
     assert after.keys() == before.keys()
     moved = [name for name in before if not torch.equal(before[name].float(), after[name])]
@@ -116,6 +118,7 @@ def test_a_classifier_has_its_head_and_its_labels(tmp_path, family, method):
     model, info = AutoModelForSequenceClassification.from_pretrained(out, output_loading_info=True)
     assert not any(info.values())
     assert model.config.id2label == {0: "even", 1: "odd"}
+    assert model.config.architectures == [type(model).__name__]
     loader = AutoPeftModelForSequenceClassification if method == "lora" else type(model)
     trained = loader.from_pretrained(
         str(run.model_dir), dtype=torch.float32, pad_token_id=model.config.pad_token_id

@@ -1,5 +1,6 @@
 """Runs a model in float32 without holding it in float32, and compares the predictions."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
@@ -17,13 +18,15 @@ from truetune.engine import loading
 from truetune.exporting.checkpoint import FLOATS
 from truetune.exporting.merging import dequantized, is_quantized
 from truetune.exporting.result import Comparison
+from truetune.exporting.stored import plain_name
 from truetune.exporting.trained import CPU, Trained
 
 Readers = Mapping[str, Callable[[], Tensor]]
-MOST_SHARE = 0.1
+MOST_SHARE = 0.05
 """An export may be this far from the trained model, as a share of what training changed."""
 ROUNDING = 1e-9
 """float32 arithmetic alone stays below this divergence."""
+F16_ROOM = torch.finfo(torch.float16).max / 2
 
 
 class Judge:
@@ -31,7 +34,10 @@ class Judge:
         self._batch = loading.saved_objective(trained.folder).batch(
             loading.unwrapped(trained.model), rows
         )
-        self._expected = self._predict(trained.model)
+        with _peaks(trained.model) as peaks:
+            self._expected = self._predict(trained.model)
+        self.overflows_f16 = bool(trained.run.options.fp32_modules) or max(peaks) > F16_ROOM
+        """A server computes in the dtype of the weights, and other text may go higher still."""
         self._before = self._untrained(trained)
 
     def compare(self, model: Any, readers: Readers) -> Comparison:
@@ -84,7 +90,9 @@ def keeps_what_was_learned(comparison: Comparison) -> bool:
 def skeleton(kind: Any, config: Any) -> Any:
     """A float32 model with its buffers, and no weights behind it."""
     with init_empty_weights(include_buffers=False):
-        model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager")
+        model = kind._from_config(
+            copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager"
+        )
     model.tie_weights()
     return model.eval()
 
@@ -112,6 +120,7 @@ def _in_float32(model: Any, readers: Readers) -> Iterator[None]:
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     supply = {id(t): t.detach for t in tensors.values() if t.dtype in FLOATS.values()}
     supply = {key: read for key, read in supply.items() if read().dtype != torch.float32}
+    supply |= _exact_constants(loading.unwrapped(model))
     supply |= {id(tensors[name]): read for name, read in readers.items()}
     with ExitStack() as restore:
         for layer in filter(is_quantized, model.modules()):
@@ -121,9 +130,35 @@ def _in_float32(model: Any, readers: Readers) -> Iterator[None]:
             yield
 
 
+def _exact_constants(model: Any) -> dict[int, Callable[[], Tensor]]:
+    """Buffers that no file holds, such as Gemma's embedding scale, are rounded as a model loads."""
+    halves = torch.bfloat16, torch.float16
+    if not (rounded := {plain_name(n): b for n, b in model.named_buffers() if b.dtype in halves}):
+        return {}
+    exact = skeleton(type(model), model.config)
+    names = rounded.keys() & dict(exact.named_buffers()).keys() - exact.state_dict().keys()
+    return {id(rounded[n]): partial(exact.get_buffer(n).to, rounded[n].device) for n in names}
+
+
 def _exact_product(layer: Any, inputs: Tensor) -> Tensor:
     """bitsandbytes rounds the inputs too, which is no part of the model."""
     return F.linear(inputs, dequantized(layer), layer.bias)
+
+
+@contextmanager
+def _peaks(model: Any) -> Iterator[list[float]]:
+    """The largest value that goes into each module, and that comes out."""
+    peaks = []
+
+    def note(module: Any, inputs: Any, output: Any) -> None:
+        for values in (*inputs[:1], output):
+            if isinstance(values, Tensor) and values.is_floating_point() and values.numel():
+                peaks.append(float(values.abs().max()))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        yield peaks
 
 
 @contextmanager

@@ -21,6 +21,14 @@ from truetune.training.saved_run import SavedRun
 if TYPE_CHECKING:
     from truetune.exporting.gguf_file import Gguf
 
+OVERFLOWS = Finding(
+    code="activation-overflow",
+    severity="warning",
+    message="This model's activations reach the limit of f16, so a server that computes in it may "
+    "give nonsense.",
+    fix="Leave --dtype out.",
+)
+
 
 def export(run: SavedRun, request: Request, observer: Observer) -> Export:
     destination = request.destination
@@ -41,6 +49,10 @@ def export(run: SavedRun, request: Request, observer: Observer) -> Export:
     destination.refuse_if_full(form.size(dtypes[0]))
     probes = choose_probes(trained)
     judge = Judge(trained, probes.rows)
+    if judge.overflows_f16 and isinstance(form, Merged):
+        if request.dtype == "f16":
+            journal.record([OVERFLOWS])
+        dtypes = [dtype for dtype in dtypes if dtype != "f16" or request.dtype]
     why = "as asked" if request.dtype else "it keeps what was learned"
     for dtype in dtypes:
         with destination.staged(form.size(dtype)) as stage:

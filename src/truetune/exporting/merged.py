@@ -79,7 +79,9 @@ class Merged:
             part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, _torch_name(dtype))
         if trained.vocab_size != trained.config.get_text_config().vocab_size:
             text["vocab_size"] = trained.vocab_size
-        if not trained.tied and not trained.classifies:
+        if trained.classifies:
+            config["architectures"] = [type(loading.unwrapped(trained.model)).__name__]
+        elif not trained.tied:
             text["tie_word_embeddings"] = config["tie_word_embeddings"] = False
         if config.get("quantization_config", {}).get("quant_method") == "bitsandbytes":
             del config["quantization_config"]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft import set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.integrations import dequantize_module_weight
@@ -22,6 +23,14 @@ class Changed(Weight):
 
 def is_quantized(module: nn.Module) -> bool:
     return type(module).__module__.startswith("bitsandbytes") and hasattr(module, "in_features")
+
+
+def restore_precision(model: nn.Module, adapter: dict[str, Tensor]) -> None:
+    """peft rounds a trained head to the dtype of the base as it loads it."""
+    for name, parameter in model.named_parameters():
+        if ADAPTER in name.split(".") and parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+    set_peft_model_state_dict(model, adapter)
 
 
 def plain_weights(module: Any) -> dict[str, Weight]:

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
 from truetune.data.vocabulary import load_pretrained
 from truetune.engine import loading, quantization
 from truetune.engine.machine import DTYPES
 from truetune.exporting.checkpoint import FLOATS, Weight, find_file, main_dtype, read_weights
-from truetune.exporting.merging import Changed, plain_weights
+from truetune.exporting.merging import Changed, plain_weights, restore_precision
 from truetune.exporting.stored import Stored, plain_name
 from truetune.findings import UsageError
 from truetune.training.saved_run import SavedRun
@@ -44,6 +45,8 @@ class Trained:
         self.config_file = config_file
         self.config = load_pretrained(AutoConfig, str(config_file.parent))
         self.tokenizer = load_pretrained(AutoTokenizer, str(self.folder))
+        if isinstance(named := self.tokenizer.chat_template, dict):
+            self.tokenizer.chat_template = named.get("default")
 
     @property
     def chats(self) -> bool:
@@ -56,7 +59,7 @@ class Trained:
 
     def withhold_system(self) -> None:
         """Takes the system prompt out of the chat template, which is about to be published."""
-        if self.chats:
+        if self.tokenizer.chat_template:
             self.tokenizer.chat_template = self._bare_template
 
     @property
@@ -105,7 +108,11 @@ class Trained:
             dtype = DTYPES[options.precision or "fp32"]
             device = torch.device("cuda") if torch.cuda.is_available() else CPU
         try:
+            adapter = self.has_adapter and load_file(self.folder / "adapter_model.safetensors")
             model = loading.load_saved(self.folder, device, dtype, "eager", options.quantize)
+            if adapter:
+                with loading.quiet():
+                    restore_precision(model, adapter)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise UsageError(
                 f"Cannot load {self.folder}: {str(error)[:300]}. Restore it and its base model."
