@@ -25,7 +25,7 @@ def run(llama, tmp_path_factory):
 
 def test_what_a_run_folder_holds(run):
     held = {"checkpoints", "config.yaml", "findings.json", "metrics.jsonl", "model", "report.html"}
-    assert set(names(run.folder)) - {".lock"} == held
+    assert set(names(run.folder)) - {".lock"} == held | {"held_out.npz"}
     config = yaml.safe_load((run.folder / "config.yaml").read_text())
     assert (config["batch_size"], config["steps"], config["precision"]) == (4, 5, "fp32")
     assert (config["run"]["format"], config["run"]["finished"]) == (1, True)

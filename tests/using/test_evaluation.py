@@ -96,6 +96,13 @@ def test_without_held_out_rows_it_asks_for_data(pets, tmp_path):
         evaluate(moved)
 
 
+def test_a_base_that_has_moved_is_named_first(pets, tmp_path):
+    config = shutil.copytree(pets.folder, tmp_path / "run") / "config.yaml"
+    config.write_text(config.read_text().replace("/base", "/gone"))
+    with pytest.raises(UsageError, match=r"no longer at .*gone\. Put it back"):
+        evaluate(config.parent)
+
+
 def test_labels_trained_as_answers_get_class_scores(llama, tmp_path):
     rows = [{"text": row["prompt"], "label": row["answer"]} for row in PETS]
     run = train(llama, tmp_path, rows, task="chat", method="full", steps=50, batch_size=8)
@@ -110,11 +117,14 @@ def test_labels_trained_as_answers_get_class_scores(llama, tmp_path):
     [
         ("lfm2", SUMS, {}),
         ("llama", SUMS, {"train_on": "all"}),
+        ("llama", SUMS, {"quantize": "4bit"}),
         ("llama", [{"text": row["prompt"]} for row in SUMS], {}),
     ],
-    ids=["hybrid", "whole chats", "text"],
+    ids=["hybrid", "whole chats", "4-bit", "text"],
 )
 def test_an_adapter_is_measured_as_it_was_trained(tmp_path, family, rows, options):
+    if "quantize" in options:
+        pytest.importorskip("bitsandbytes")
     base = tiny.save(tmp_path / "base", family)
     run = train(base, tmp_path / "run", rows, eval=0.05, batch_size=4, **options)
     scores = evaluate(run)

@@ -79,6 +79,27 @@ def test_batches_shrink_to_the_free_memory(monkeypatch):
     assert sizes == [1] * 6
 
 
+def test_a_batch_that_runs_out_of_memory_is_halved():
+    def refuse(_, args):
+        if args[0].shape == (6, 1):  # once the whole batch has its first tokens
+            raise torch.OutOfMemoryError
+
+    predictor = ready(stops=[], eos_token_id=None)
+    predictor.way = "padded"
+    predictor.model.get_input_embeddings().register_forward_pre_hook(refuse)
+    assert_stock_answers(predictor, asked(cap=3))
+
+
+def test_losses_compute_a_shared_prompt_once():
+    predictor, counts, rows = ready(), [], chats(40, prompt=90)
+    speed_up_losses(predictor, rows)
+    embeddings = predictor.model.get_input_embeddings()
+    with embeddings.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel())):
+        losses = predictor.losses(rows)
+    assert sum(counts) <= sum(len(row.ids) for row in rows) - 39 * 90
+    assert losses == pytest.approx(predictor.losses(rows, predictor.plain_path()), abs=1e-5)
+
+
 def test_a_checkpoints_sampling_settings_do_not_apply():
     predictor, plain, penalised = ready(), asked(), asked()
     predictor.generate(plain, "padded")

@@ -76,6 +76,20 @@ def test_unknown_columns_are_asked_for(pets, tuned):
     assert load(pets, columns="prompt=noise").predict(rows)[0]["answer"] == "dog"
 
 
+def test_a_runs_column_numbers_yield_to_names(llama, tmp_path):
+    files = {
+        "train.csv": "x,1 woof\ny,2 miaow\n",
+        "named.csv": "text,id\na b,7\n",
+        "lines.txt": "a, b\n",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    options = {"columns": "prompt=2,answer=1", "steps": 1}
+    tuned = load(train(llama, tmp_path / "run", tmp_path / "train.csv", **options))
+    inputs = [tuned.predict(tmp_path / name, max_new_tokens=1)[0]["input"] for name in files]
+    assert inputs == ["1 woof", "a b", "a, b"]
+
+
 def test_a_bad_row_stops_it_at_once_or_keeps_its_place(pets, tuned):
     rows = [{"prompt": "1 woof"}, {"prompt": "woof " * 300}, {"prompt": "2 miaow"}]
     with pytest.raises(UsageError, match=r"row 2 has 1,5\d\d tokens(.|\n)*--bad-rows drop"):

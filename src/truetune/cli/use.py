@@ -128,6 +128,7 @@ def chat(
         say(prompt)
     else:
         tuned.require_answers()
+        _ = tuned.model  # loads it now, and not after the first question
         _converse(say, context.obj, remembers=tuned.converses)
 
 

@@ -60,7 +60,7 @@ class PromptReader(Reader):
 
     @staticmethod
     def _lines(part: Part, wanted: set[str]) -> Iterator[Record]:
-        for position, value in part.read(set() if part.name.endswith(".txt") else wanted):
+        for position, value in part.read(wanted):
             lines = value.text.split("\n") if isinstance(value, Text) else [value]
             yield from (Record(at, line) for at, line in enumerate(lines, position))
 
@@ -68,10 +68,16 @@ class PromptReader(Reader):
 def fitting(options: Options, source: Source, reader: type[Reader]) -> Options:
     """With the run's --columns if the source has them, and else with none."""
     roles = options.columns or {}
-    for columns in (roles, {role: name for role, name in roles.items() if role != "system"}):
+    tried = [roles, {role: name for role, name in roles.items() if role != "system"}]
+    if any(map(str.isdecimal, roles.values())):  # any table has a column 1, so names go first
+        tried.insert(0, {})
+    for columns in tried:
         with suppress(UsageError):
-            next(reader(fitted := replace(options, columns=columns or None)).examples(source))
-            return fitted
+            _, first = next(
+                reader(fit := replace(options, columns=columns or None)).examples(source)
+            )
+            if columns or not isinstance(first, Text):
+                return fit
     return replace(options, columns=None)
 
 

@@ -1,7 +1,7 @@
 """A model in use: the losses of rows, and greedy answers. Nothing that it gives is a tensor."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path as Folder
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from truetune.data.rows import Row
 from truetune.data.sharing import walk
 from truetune.engine import loading, memory, routes
-from truetune.engine.fast import ENOUGH_NODES, HEAD_CHUNK, FastPath
+from truetune.engine.fast import FastPath
 from truetune.engine.generation import Answer, generate_padded
 from truetune.engine.machine import Machine
 from truetune.engine.objectives import NextToken, Objective
@@ -74,7 +74,8 @@ class Predictor:
         if longest <= self._longest:
             return
         before, self._longest = self._found, longest
-        self._found = survey(self._stock, longest, before.objective)
+        with self.machine.autocast():  # parts of the model may be wider than the rest
+            self._found = survey(self._stock, longest, before.objective)
         self.model.eval()
         self.path = self.plain_path()
         if self._found.obstacle != before.obstacle:
@@ -104,9 +105,7 @@ class Predictor:
         kind = self.machine.device.type
         for using in routes.quick_to_start(self._stock, self._found, self.machine):
             path = FastPath(self._stock, self._found, self.machine, using)
-            path.plan = memory.Plan(
-                self._longest + ENOUGH_NODES[kind] // 4, 0, HEAD_CHUNK[kind] // 4
-            )
+            path.plan = memory.Plan(self._longest + MOST_PROMPT_TOKENS[kind])
             yield path
 
     def quicker_ways(self) -> list[Way]:
@@ -121,10 +120,25 @@ class Predictor:
     def generate(self, answers: Sequence[Answer], way: Way | None = None) -> None:
         """Fills the answers in."""
         way = way or self.way or "alone"
-        generate = generate_shared if way == "shared" else generate_padded
         with self._inferring():
             for batch in self._batches(answers, way):
-                generate(self._stock, batch, self.stops)
+                self._fitted(generate_shared if way == "shared" else generate_padded, batch)
+
+    def _fitted(self, generate: Callable[..., None], batch: list[Answer]) -> None:
+        """A batch's size is an estimate. One that does not fit is begun again in halves."""
+        try:
+            generate(self._stock, batch, self.stops)
+            return
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise UsageError(
+                    f"A prompt of {len(batch[0].prompt):,} tokens and its answer do not fit on the "
+                    "device. Lower --max-new-tokens, free the device, or pass --device cpu."
+                ) from None
+        for answer in batch:
+            answer.tokens, answer.losses, answer.stopped = [], [], False
+        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+            self._fitted(generate, half)
 
     def classify(self, texts: Sequence[np.ndarray]) -> np.ndarray:
         """For each text, the logarithm of each class's probability."""

@@ -53,6 +53,8 @@ class _Cache:
     layers: list[tuple[_Kept, _Kept]] = field(default_factory=list)
     at: int = 0
     """The layer whose turn it is."""
+    masks: dict[int | None, Tensor] = field(default_factory=dict)
+    """This step's, by window."""
 
     def keep(self, states: Tensor) -> _Kept:
         own = states[0][:, self.own_nodes].transpose(0, 1).contiguous()
@@ -64,7 +66,7 @@ class _Cache:
             self.positions = self.positions[rows]
             for kept in (kept for layer in self.layers for kept in layer):
                 kept.own = kept.own[rows]
-        self.tree, self.at = None, 0
+        self.tree, self.at, self.masks = None, 0, {}
         self.positions, self.columns = self.positions + 1, self.columns + 1
 
     def seen(self, window: int | None) -> Tensor:
@@ -100,7 +102,9 @@ def _attend(
     scores = torch.cat([times(q, keys.shared.mT), q @ own_keys.mT], -1).float()
     if cap := rule.get("softcap"):
         scores = cap * torch.tanh(scores / cap)
-    scores = scores.where(kept.seen(rule.get("sliding_window"))[:, None, None], -torch.inf)
+    if (window := rule.get("sliding_window")) not in kept.masks:
+        kept.masks[window] = kept.seen(window)[:, None, None]
+    scores = scores.where(kept.masks[window], -torch.inf)
     if (sinks := rule.get("s_aux")) is not None:
         scores = torch.cat([scores, sinks.view(heads, -1, 1).expand(rows, -1, -1, -1)], -1)
     weights = scores.softmax(-1).to(v.dtype)

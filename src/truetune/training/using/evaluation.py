@@ -36,6 +36,7 @@ def evaluate(
         raise UsageError(
             "This run gives no answers to compare. Leave --answer-pattern and --max-new-tokens out."
         )
+    kit.require_base()
     journal = Journal(Report(), kit.observer)
     rows = _held_out(kit) if data is None else _read(kit, data, journal)
     if limit is not None:

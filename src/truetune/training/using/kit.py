@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from truetune.data.answers import AnswerReader
@@ -43,6 +44,15 @@ class Kit:
         adapter = (run.model_dir / "adapter_config.json").exists()
         self.model = run.base if adapter else str(run.model_dir)
         """Where the tuned model's config is."""
+        if adapter:
+            self.require_base()
+
+    def require_base(self) -> None:
+        if Path(base := self.run.base).is_absolute() and not Path(base).is_dir():
+            raise UsageError(
+                f"The run's base model is no longer at {base}. Put it back, or write its new place "
+                "into the run's config.yaml and any adapter_config.json."
+            )
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
