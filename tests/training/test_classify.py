@@ -142,6 +142,14 @@ def test_training_on_keeps_the_head_and_its_classes(llama, tmp_path):
     assert second.metrics[0].loss < first.metrics[0].loss / 4
 
 
+@pytest.mark.parametrize(("family", "way_on"), [("lfm2", "--task chat"), ("bart", "one of them")])
+def test_a_model_with_no_head_for_classes_is_refused(tmp_path, family, way_on):
+    AutoConfig.for_model(family, **tiny.SHAPE).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=way_on):
+        check(tmp_path, ROWS)
+
+
 def test_a_language_models_adapter_cannot_leave_the_head_untrained(llama, tmp_path):
     chat = train(llama, tmp_path / "chat", ROWS, task="chat", steps=1)
     with pytest.raises(UsageError, match="only one of the two jobs is a classifier"):

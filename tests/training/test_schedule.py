@@ -37,6 +37,20 @@ def test_defaults_follow_the_data_and_the_method(given, expected):
     assert (made.batch_size, made.steps, made.peak) == expected
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "method", "expected"),
+    [
+        (40, 768, "lora", (100, 1e-3)),
+        (9600, 384, "lora", (900, 2e-3)),
+        (64_000, 1024, "full", (2000, 3e-5)),
+    ],
+)
+def test_defaults_for_an_encoder_that_classifies(rows, width, method, expected):
+    options = Options(method=method)
+    made = plan_schedule(options, rows, rows * 20, width, classifier=True, encoder=True)[0]
+    assert (made.steps, made.peak) == expected
+
+
 @pytest.mark.parametrize("options", [{"steps": 10, "warmup": 100}, {"lr": 1e-4, "final_lr": 0.1}])
 def test_a_schedule_that_cannot_be_meant_is_refused(options):
     with pytest.raises(UsageError, match=r"--warmup|--final-lr"):

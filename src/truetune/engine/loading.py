@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
@@ -57,6 +56,8 @@ class Checkpoint:
 
     def config(self) -> Any:
         config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+        # A checkpoint's own choice of these suits another machine, or another caller.
+        config._attn_implementation, config.return_dict = None, True
         self.objective.configure(config)
         return config
 
@@ -68,8 +69,10 @@ class Checkpoint:
                 with torch.device("meta"):
                     build = self.objective.auto_class(config).from_config
                     return build(config, trust_remote_code=self.trust_remote_code)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, ImportError, KeyError) as error:
             reason = str(error).splitlines()[0]
+            if self.objective.pools:
+                reason += " Any causal language model can learn labels as answers: --task chat."
             raise UsageError(f"{self.name} is not {self.objective.description}: {reason}") from None
 
     def load(
@@ -95,7 +98,9 @@ class Checkpoint:
                     **quantization.arguments(config, quantize, dtype, [*outside, ".*pooler"]),
                     **arguments,
                 )
-        except (OSError, ValueError, ImportError, SafetensorError) as error:
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # each file format fails in its own way
             raise UsageError(f"Cannot load the weights of {self.name}: {error}") from None
         quantization.settle(model, dtype)
         absent = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
@@ -152,7 +157,7 @@ def save(
     """`state` stands in for the model's own tensors, where those are spread over devices."""
     base = unwrapped(model)
     if generates := base.can_generate():
-        _prepare_generation(base.generation_config, stop_token_ids)
+        base.generation_config = _saveable(base.generation_config, stop_token_ids)
     with quiet():
         if base is model:
             model.save_pretrained(folder, state_dict=state)
@@ -175,13 +180,16 @@ def _stored_config(model: Any) -> Any:
     return config
 
 
-def _prepare_generation(generation: Any, stop_token_ids: list[int]) -> None:
+def _saveable(generation: Any, stop_token_ids: list[int]) -> Any:
     known = generation.eos_token_id
     known = [] if known is None else [known] if isinstance(known, int) else known
     generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *known])) or None
-    if not generation.do_sample:
-        # Many checkpoints carry sampling settings that transformers then refuses to save.
-        generation.update(temperature=None, top_p=None, top_k=None, min_p=None, typical_p=None)
+    try:
+        generation.validate(strict=True)
+    except ValueError:  # many checkpoints carry settings that transformers refuses to save again
+        tokens = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id")}
+        return GenerationConfig(**tokens)
+    return generation
 
 
 def saved_objective(folder: Path) -> Objective:

@@ -94,6 +94,8 @@ class ClassLabel(Objective):
         return Batch(inputs, (np.arange(len(rows)),), np.array([r.ids[-1] for r in rows], np.int64))
 
     def configure(self, config: Any) -> None:
+        if config.is_encoder_decoder:
+            raise ValueError("it has both an encoder and a decoder. Take a model with one of them.")
         config.id2label = dict(enumerate(self.labels))
         config.label2id = {label: index for index, label in enumerate(self.labels)}
         config.problem_type = "single_label_classification"
