@@ -88,6 +88,7 @@ class Encoder:
             if isinstance(draft, Tokens):
                 sequences = self._ready(number, draft)
             else:
+                assert isinstance(draft, list)
                 turns = [(next(opening), next(continuing), turn.reasoned) for turn in draft]
                 sequences = self._chat(number, turns)
                 if self._dates:
