@@ -1,6 +1,6 @@
 """Fine-tune language models fast, on a loss that is proved right."""
 
-from truetune.api import check, evaluate, explain, export, load, show, train
+from truetune.api import check, evaluate, explain, export, load, show, train, watch
 from truetune.exporting.result import Export
 from truetune.findings import Finding, Stopped, TruetuneError, UsageError
 from truetune.options import Options
@@ -23,4 +23,5 @@ __all__ = [
     "load",
     "show",
     "train",
+    "watch",
 ]

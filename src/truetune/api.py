@@ -10,6 +10,7 @@ from truetune.options import Options
 from truetune.progress import Explanation, Observer, Report, Run, ShownRow
 
 if TYPE_CHECKING:
+    from truetune.doctor.session import Watch
     from truetune.training.using.tuned import Tuned
 
 Model = str | os.PathLike[str]
@@ -41,8 +42,21 @@ def train(
         return job.train(None if model is None else os.fspath(model), data, settings, shown, named)
 
 
-def check(model: Model, data: Any, *, observer: Observer | None = None, **options: Any) -> Report:
-    """All that `train` does before step 1. Writes no run, and returns error findings too."""
+def check(
+    model: Model | Any, data: Any = None, *, observer: Observer | None = None, **options: Any
+) -> Report:
+    """All that `train` does before step 1. Writes no run, and returns error findings too.
+
+    `check(trainer)` rehearses a few steps of a transformers Trainer, and leaves it as it was.
+    """
+    if data is None:
+        if isinstance(model, str | os.PathLike) or options:
+            raise UsageError("Give a model and data, or else a transformers Trainer alone.")
+        from truetune.display.terminal import Terminal
+        from truetune.doctor.adapters import rehearsal
+        from truetune.doctor.session import Watch
+
+        return rehearsal.check(Watch(None, observer or Terminal()), model)
     settings = Options.gather(**options)
     from truetune.display.observers import watching
     from truetune.training import job
@@ -57,6 +71,42 @@ def show(model: Model, data: Any, **options: Any) -> Iterator[ShownRow]:
     from truetune.data.prepare import prepare
 
     return prepare(os.fspath(model), data, settings).shown()
+
+
+def watch(
+    *objects: Any,
+    out: str | os.PathLike[str] | None = None,
+    stop: bool = False,
+    observer: Observer | None = None,
+    **details: Any,
+) -> Any:
+    """Attach the doctor to a Trainer, a model and its optimiser, a Keras model or a JAX step.
+
+    Returns the `Watch`, or for JAX the step to call. Findings are shown as they arise, and written
+    to `out`. With `stop`, an error finding raises `Stopped`. The watch ends with its `close()` or
+    its `with` block, or else when Python exits.
+    """
+    from truetune.doctor import adapters
+
+    opened = open_watch("watch", out, stop, observer)
+    attached = adapters.attach(opened, *objects, **details)
+    opened.close_at_exit()
+    return attached
+
+
+def open_watch(
+    name: str, out: str | os.PathLike[str] | None, stop: bool, observer: Observer | None = None
+) -> "Watch":
+    from truetune.display.observers import Reporting
+    from truetune.display.watching import Bystander
+    from truetune.doctor.session import Watch, is_first_process
+    from truetune.training import folder
+
+    path = None
+    if is_first_process():
+        with folder.claimed(os.fspath(out or folder.new_name(name)), resuming=False) as claimed:
+            path = claimed.absolute()  # the script may change its working directory
+    return Watch(path, Reporting(observer or Bystander()), stop)
 
 
 def explain(log: str | os.PathLike[str] | IO[Any]) -> Explanation:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from truetune.cli import explain, export, jobs, use
+from truetune.cli import explain, export, jobs, use, watch
 from truetune.display.terminal import Terminal
 from truetune.findings import Stopped, UsageError
 
@@ -22,6 +22,7 @@ for command in (jobs.train, jobs.check, jobs.show):
 app.command("eval")(use.evaluate)
 for command in (use.predict, use.chat, export.export, explain.explain):
     app.command()(command)
+app.command(context_settings=watch.SETTINGS)(watch.watch)
 
 
 def _print_version(wanted: bool) -> None:

@@ -163,6 +163,8 @@ class Setup:
     """Of each tensor that should train, in the same words. Empty if nothing is trainable."""
     asked_precisions: Mapping[str, str] = field(default_factory=dict)
     """By who asks, such as {"the launcher": "bf16", "the script": "fp16"}."""
+    coarse_optimizer: bool = False
+    """It computes in each weight's own type, so that in bf16 Adam's 0.999 becomes 1."""
     loss_scaling: bool = False
     log_hides_nan: bool = False
     answers_only: bool = False

@@ -192,9 +192,11 @@ class Doctor:
             "the loss is the mean over each step's targets": (self._loss.proved, "loss-mismatch"),
             "the weights move as the optimiser asks": (self._updates.proved, "weights-not-updated"),
         }
-        self._watch.run.proofs += [
+        proofs = self._watch.run.proofs
+        proved = [
             claim for claim, (held, code) in claims.items() if held and code not in self._said
         ]
+        proofs += [claim for claim in proved if claim not in proofs]
 
     def _try(self, what: str, check: Callable[..., Iterable[Finding]], *evidence: object) -> None:
         """One check's failure costs no other."""

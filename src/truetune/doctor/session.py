@@ -1,7 +1,9 @@
 """One watch over someone's training: its hooks, its findings and its folder."""
 
+import atexit
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -112,8 +114,18 @@ class Watch:
             self._closed, self.error = True, error
             self._undo.close()
             self.error = None
+            if not self.run.metrics and not self._found:
+                self.not_checked("Training", "no step of a model with token embeddings was seen")
             self.report()
         return self.run
+
+    def close_at_exit(self) -> None:
+        def close() -> None:
+            crashed = not hasattr(sys, "ps1") and "ipykernel" not in sys.modules
+            self.close(getattr(sys, "last_value", None) if crashed else None)
+
+        atexit.register(close)
+        self.on_close(lambda: atexit.unregister(close))
 
     def report(self) -> None:
         with self.shield():

@@ -10,7 +10,7 @@ from truetune.doctor.evidence import IGNORED, Scores, Setup, Step
 from truetune.findings import Finding
 
 SAME, ALIKE, RELATED = 0.02, 0.1, 0.3
-"""Relative gaps: rounding; what no optimiser would notice; a loss that behaves like the plain one."""
+"""Relative gaps: rounding; what no optimiser would notice; a loss much like the plain one."""
 EXACT = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 4e-3}
 DIVIDE = "Sum the cross-entropy over all of a step's targets, and divide once, by their count."
 

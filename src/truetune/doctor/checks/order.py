@@ -1,4 +1,4 @@
-"""Which rows came when: repeats, overlap with the evaluation, and an order that the loss follows."""
+"""Which rows came when: repeats, overlap with the evaluation, and an order the loss follows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -105,7 +105,7 @@ class Order:
                 finding,
                 severity="warning" if share > 0.1 else "note",
                 evidence={"rows": finding.evidence["rows"]},
-                fix="Split the data before anything copies rows, and evaluate on the held-out part.",
+                fix="Split the data before anything copies rows, and evaluate a held-out part.",
             )
 
     def _check_drift(self) -> Iterator[Finding]:

@@ -19,7 +19,7 @@ class Updates:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._norms: dict[str, float] = {}
-        self._updates = 0
+        self._updates = self._moves = 0
         self._losses: list[tuple[float, int, float]] = []
         """The share of each update that was rounded away, with its step and rate."""
         self._last: Step | None = None
@@ -45,7 +45,10 @@ class Updates:
             self._norms[name] = self._norms.get(name, 0) + norm + (moved and not tensors.applied)
         if step.lr != 0:
             self._updates += 1
-            if self._updates == PATIENCE or (self._updates == 1 and not any(self._norms.values())):
+            self._moves += any(
+                (w != tensors.after[name]).any() for name, w in tensors.before.items()
+            )
+            if self._moves == PATIENCE or (self._updates == 1 and not any(self._norms.values())):
                 yield from self._check_silence()
             yield from self._check_movement(step, tensors)
 
@@ -56,10 +59,11 @@ class Updates:
         share, step, lr = least
         dtypes = list((self._setup.dtypes or {}).values()) or ["fp32"]
         dtype = max(set(dtypes), key=dtypes.count)
+        rate = f"a rate of {lr:.3g}" if math.isfinite(lr) else "the run's rate"
         yield Finding(
             code="updates-lost",
             severity="error",
-            message=f"At a rate of {lr:.3g}, {share:.0%} of each update or more is too small to "
+            message=f"At {rate}, {share:.0%} of each update or more is too small to "
             f"change {dtype} weights, and is rounded away.",
             evidence={"kind": "rate" if dtype == "fp32" else "dtype", "step": step, "lr": lr},
             fix="Raise the learning rate."
@@ -97,11 +101,13 @@ class Updates:
                 ).mean()
                 > 0.5
             ]
+            if astray and self._setup.coarse_optimizer and "fp32" not in map(dtypes.get, astray):
+                asked, astray = {name: asked[name] for name in astray}, []
             if astray:
                 yield _astray(step, astray, "astray", "did not move by what the optimiser asked")
             elif any(each.any() for each in asked.values()):
                 self._losses.append((weights.share_lost(moved, asked), step.number, step.lr))
-                self.proved = True
+                self.proved |= self._losses[-1][0] <= weights.MOST_LOST
         elif pushed and not unheld:
             if stuck and all(dtypes.get(name, "fp32") == "fp32" for name in pushed):
                 yield _astray(step, pushed, "stuck", "get a gradient and do not move")

@@ -1,0 +1,299 @@
+"""Follows one model through calls, backward passes and updates, and reports them as steps."""
+
+import functools
+import inspect
+import math
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from truetune.doctor.adapters.pytorch import describe, surroundings
+from truetune.doctor.adapters.pytorch.calls import Call, as_array
+from truetune.doctor.adapters.pytorch.outbox import Outbox, Taken
+from truetune.doctor.adapters.pytorch.samples import Update, norm_of
+from truetune.doctor.adapters.pytorch.sandbox import experimenting
+from truetune.doctor.adapters.pytorch.saves import Saves
+from truetune.doctor.adapters.pytorch.subject import TorchSubject
+from truetune.doctor.adapters.pytorch.surroundings import Surroundings
+from truetune.doctor.evidence import Ending
+from truetune.doctor.session import Watch
+
+MOST_CALLS = 4096
+NO_LOSS = ("NoneType", "'loss'", "did not return a loss", "only for scalar outputs")
+"""How Python and the libraries complain when a loss that was not returned is used."""
+
+
+@dataclass
+class Pending:
+    """The step under way."""
+
+    detail: bool
+    calls: deque[Call] = field(default_factory=lambda: deque(maxlen=MOST_CALLS))
+    losses: list[torch.Tensor] = field(default_factory=list)
+    passes: int = 0
+    update: Update | None = None
+    grad_norm: torch.Tensor | None = None
+    optimizers: list[Optimizer] = field(default_factory=list)
+    lr: float = math.nan
+
+
+class Recorder:
+    def __init__(self, watch: Watch, outer: nn.Module, known: Sequence[Any]) -> None:
+        self._watch, self.outer, self._known = watch, outer, known
+        self.subject = TorchSubject(describe.unwrapped(outer))
+        self.subject.obstacle = describe.obstacle(outer)
+        self._model, self._setup = self.subject.model, self.subject.setup
+        self.doctor = watch.examine(self.subject)
+        self.outbox = Outbox(watch, self.doctor, self.subject)
+        self.saves = Saves(watch, self.subject, self.outbox, self.end_step)
+        self.searches = True
+        """Whether to look among the caller's variables, and at the model's evaluations."""
+        self.steps, self.first_number = 0, 1
+        self._around: Surroundings | None = None
+        self._step: Pending | None = None
+        self._call: Call | None = None
+        self._scale: torch.Tensor | None = None
+        self._clock = time.perf_counter()
+        self._finished = self._labelled = False
+        kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        parameters = inspect.signature(type(self._model).forward).parameters.values()
+        self._names = [each.name for each in parameters if each.kind in kinds][1:]
+        # DDP copies its module's outputs. Other wrappers must be heard from outside.
+        self._averaged = isinstance(outer, nn.parallel.DistributedDataParallel)
+        heard = outer.module if self._averaged else outer
+        self._handles = ExitStack()
+        self._handles.enter_context(
+            heard.register_forward_pre_hook(_Hook(self, "_called"), prepend=True, with_kwargs=True)
+        )
+        self._handles.enter_context(heard.register_forward_hook(_Hook(self, "_returned")))
+
+    def hear(self, event: str, module: nn.Module, *details: Any) -> None:
+        if not (self._finished or experimenting() or getattr(module, "_is_replica", False)):
+            with self._watch.shield():
+                getattr(self, event)(*details)
+
+    def prepare(self) -> Surroundings:
+        """Once the script has set everything up, which is at the model's first call."""
+        if self._around is None:
+            self._around = around = Surroundings(self._known, self.searches)
+            describe.describe(self._setup, self._model, around.tokenizer())
+            self._setup.records = around.records()
+            if (loader := around.loader()) is not None:
+                self._setup.rows = len(loader.dataset)
+                self._setup.shuffled = surroundings.is_shuffled(loader)
+            if (asked := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):
+                self._setup.asked_precisions = {"the launcher": asked}
+            self.outbox.join()
+            if self.subject.obstacle:
+                self._watch.not_checked("The update of the weights", self.subject.obstacle)
+            elif self._watch.leads:
+                self.subject.keep_start()
+        return self._around
+
+    def before_backward(self) -> None:
+        if self._finished or not (step := self._step) or step.optimizers:
+            return
+        step.passes += 1
+        if step.update and step.update.before_backward() and not self.steps:
+            # The script tried a batch out, and cleared its gradient before training.
+            step.calls = deque((call for call in step.calls if not call.reached), MOST_CALLS)
+            step.losses, step.update, step.passes = [], None, 1
+        if step.detail and not step.update and not self.subject.obstacle:
+            step.update = Update(self._model, self._setup.processes > 1 and not self._averaged)
+
+    def after_backward(self, tensors: Any) -> None:
+        if self._finished or not (step := self._step) or step.optimizers:
+            return
+        roots = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+        if len(step.losses) < MOST_CALLS:
+            total = sum(root.detach().float().sum() for root in roots)
+            step.losses.append(total if self._scale is None else total / self._scale)
+        if step.detail:
+            for call in step.calls:
+                call.score(self._setup.task)
+            if step.update:
+                step.update.after_backward(self._scale_now())
+        if step.passes > MOST_CALLS:  # no update is coming
+            step.detail, step.update = False, None
+
+    def scaled(self, scale: torch.Tensor) -> None:
+        self._scale, self._setup.loss_scaling = scale, True
+
+    def clipped(self, norm: torch.Tensor) -> None:
+        if self._step and not self._step.optimizers and not self.subject.obstacle.count("lazy"):
+            self._step.grad_norm = getattr(norm, "_local_tensor", norm).detach()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._finished or not (step := self._step):
+            return
+        inner = getattr(optimizer, "grad_scale", None)  # a fused optimiser unscales by itself
+        if step.grad_norm is None and not self.subject.obstacle:
+            norm = norm_of(self._model.parameters())
+            step.grad_norm = norm if inner is None else norm / inner
+        if step.detail and not step.update and not step.passes and not self.subject.obstacle:
+            step.update = Update(self._model, False)
+            step.update.after_backward(1.0)
+        if step.update:
+            step.update.before_update(1.0 if inner is None else float(inner))
+        self._updating(step, optimizer)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if not self._finished and self._step and self._step.update:
+            self._step.update.after_update(optimizer)
+
+    def scaler_stepped(self, optimizer: Optimizer) -> None:
+        if not self._finished and (step := self._step) and optimizer not in step.optimizers:
+            step.grad_norm, step.update = torch.tensor(math.inf), None
+            self._updating(step, optimizer)
+
+    def end_step(self) -> None:
+        """A step is over when something other than another optimiser follows its update."""
+        if not (step := self._step) or not step.optimizers:
+            return
+        self._step, self._clock, began = None, time.perf_counter(), self._clock
+        calls = [call for call in step.calls if call.reached or not step.passes]
+        if not calls and not step.update:
+            return  # the update of another model
+        tensors = None
+        if step.update and step.grad_norm is not None:
+            held = {
+                id(p) for o in self.subject.optimizers for g in o.param_groups for p in g["params"]
+            }
+            tensors = step.update.tensors(float(step.grad_norm), held)
+        self.steps += 1
+        number = self.first_number + self.steps - 1
+        losses = step.losses or [call.loss for call in calls if call.loss is not None]
+        seconds = self._clock - began
+        self.outbox.put(Taken(number, calls, losses, step.lr, step.grad_norm, seconds, tensors))
+        self._clock = time.perf_counter()
+
+    def finish(self, error: BaseException | None, complete: bool = True) -> None:
+        if self._finished:
+            return
+        self._finished = True
+        if self._around is None:
+            return
+        self.end_step()
+        self.outbox.flush(last=True)
+        step, task = self._step or Pending(False), self._setup.task
+        crashed = isinstance(error, Exception)
+        calls = [c for c in step.calls if c.reached or (crashed and c is step.calls[-1])]
+        batches = [call.batch(task) for call in calls]
+        lossless = bool(calls) and _gave_no_loss(calls[-1], error)
+        labels = surroundings.labels_in(error) if lossless and error else None
+        if labels is not None and task == "next-token" and labels.ndim < 2:
+            batches[-1] = replace(batches[-1], labels=as_array(labels))
+        if not self.steps and (step.passes or calls):
+            self.subject.optimizers = self.subject.optimizers or self._around.optimizers()[:1]
+            self._note_dtypes(self.subject.optimizers, tried=step.passes > 0)
+            if crashed and (loader := self._around.loader()) is not None:
+                self.doctor.previewed(
+                    list(surroundings.batches_of(surroundings.items_of(loader.dataset)))
+                )
+        scheduler = self._around.scheduler(self.subject.optimizers)
+        ending = Ending(
+            complete=complete and error is None,
+            error=error,
+            unfinished=batches,
+            backward_passes=step.passes,
+            lossless=lossless,
+            schedule=surroundings.schedule_progress(scheduler),
+        )
+        self._step = None
+        if self._watch.leads:
+            self.doctor.finish(ending)
+
+    def release(self, error: BaseException | None) -> None:
+        self._handles.close()
+        self.saves.stop()
+        self.finish(error)
+
+    def _called(self, args: Any, kwargs: Any) -> None:
+        self._call = None
+        if torch._C._current_graph_task_id() != -1:
+            return  # recomputed for a backward pass
+        self.end_step()
+        if kwargs.get("past_key_values") is not None:
+            return  # generation
+        training = torch.is_grad_enabled()
+        if not training and (self._model.training or self._around is None or not self.searches):
+            return
+        self.prepare()
+        self._call = call = Call(self._names, args, kwargs)
+        device = self.subject.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            call.autocast = torch.get_autocast_dtype(device)
+        if not training:
+            return
+        self.outbox.end_evaluation()
+        if not self.steps:
+            self._labelled = call.labelled
+            self._setup.precision = describe.precision(self._model, call.autocast)
+        if not self._step:
+            detail = self.doctor.wants_detail(self.first_number + self.steps)
+            self._step = Pending(detail and "lazy" not in self.subject.obstacle)
+        self._step.calls.append(call)
+
+    def _returned(self, args: Any, output: Any) -> None:
+        call, self._call = self._call, None
+        if call is None:
+            return
+        detail = bool(self._step and self._step.detail and self._watch.leads)
+        call.follow(output, self._setup.task, detail, self._scale_now)
+        if self._setup.task == "unknown":
+            self._setup.classes = call.width
+        if not torch.is_grad_enabled() and call.labelled == self._labelled:
+            self.outbox.evaluated(call)
+
+    def _scale_now(self) -> float:
+        return 1.0 if self._scale is None else float(self._scale)
+
+    def _updating(self, step: Pending, optimizer: Optimizer) -> None:
+        if optimizer not in self.subject.optimizers:
+            self.subject.optimizers.append(optimizer)
+        if not self.steps:
+            self._note_dtypes(self.subject.optimizers, tried=True)
+            if self.searches and not step.optimizers:
+                self._setup.resumed = self.prepare().resumed(optimizer)
+        rates = [float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None]
+        step.lr = max(rates if math.isnan(step.lr) else [step.lr, *rates], default=math.nan)
+        step.optimizers.append(optimizer)
+
+    def _note_dtypes(self, optimizers: Sequence[Optimizer], tried: bool) -> None:
+        """Unknown if the optimiser trains other tensors: master copies, or a soft prompt."""
+        trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        own = set(map(id, trained.values()))
+        held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
+        elsewhere = any(id(p) not in own and p.grad is not None and p.requires_grad for p in held)
+        if trained or tried:
+            dtypes = {n: describe.PRECISIONS.get(p.dtype, "fp32") for n, p in trained.items()}
+            self._setup.dtypes = None if elsewhere and own.isdisjoint(map(id, held)) else dtypes
+
+
+def _gave_no_loss(call: Call, error: BaseException | None) -> bool:
+    bare = call.returned and call.loss is None and not (call.labelled or call.reached)
+    return bare and any(words in str(error) for words in NO_LOSS)
+
+
+class _Hook:
+    """A forward hook that a copy or a pickle of the model leaves behind."""
+
+    def __init__(self, recorder: Recorder, event: str) -> None:
+        self._recorder, self._event = recorder, event
+
+    def __call__(self, module: nn.Module, *details: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._recorder.hear(self._event, module, *details)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A no-op from the standard library, so that a pickled model loads without truetune.
+        return functools.partial, (sys.audit, "truetune.hook")

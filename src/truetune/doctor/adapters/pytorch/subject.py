@@ -1,0 +1,201 @@
+"""A PyTorch model as the doctor's subject: it can be run again, with one thing changed."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from truetune.doctor.adapters.pytorch import sandbox
+from truetune.doctor.adapters.pytorch.calls import FOR_THE_LOSS, Call, as_array, logits_of
+from truetune.doctor.adapters.pytorch.describe import is_transformers
+from truetune.doctor.adapters.pytorch.fixes import LOOP
+from truetune.doctor.evidence import IGNORED, Batch, Change, Outcome, Setup, Subject, Unable
+
+FEW = 16
+CPU = torch.device("cpu")
+ALWAYS_IN_EVAL = (nn.Dropout, nn.modules.batchnorm._BatchNorm)
+
+
+class TorchSubject(Subject):
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.setup, self.fixes = model, Setup(), LOOP
+        self.obstacle = ""
+        """Why its weights cannot be read, nor the model be run again."""
+        self.optimizers: list[Optimizer] = []
+        self._start: dict[int, torch.Tensor] | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def keep_start(self) -> None:
+        """A copy of the trained weights in the host's memory, if that has room to spare."""
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        with suppress(Unable):
+            sandbox.require_room(4 * sandbox.size_of(trained), CPU)
+            self._start = {id(weight): weight.detach().to(CPU, copy=True) for weight in trained}
+
+    def rerun(self, batch: Batch, change: Change) -> Outcome:
+        return self.run(self.model, batch, change)
+
+    def run(self, model: nn.Module, batch: Batch, change: Change) -> Outcome:
+        """`model` is the subject's own, or one loaded from its saved files."""
+        if self.obstacle or not isinstance(call := batch.native, Call):
+            raise Unable(self.obstacle or "the batch never reached the model")
+        crop = change.crop or (slice(None), slice(None))
+        with sandbox.experiment(self.device), ExitStack() as stack:
+            inputs, cropped = self._inputs(call, change, crop)
+            weights = self._stand_ins(model, change)
+            stack.enter_context(
+                sandbox.standing_in(model, weights, _float32 if change.float32 else torch.clone)
+            )
+            _set_modes(model, change)
+            bad = stack.enter_context(_tracing(model)) if change.trace else []
+            stack.enter_context(torch.set_grad_enabled(change.steps > 0))
+            optimizers = self._optimizers(weights, change.lr) if change.steps else []
+            outputs, losses = None, []
+            for step in range(change.steps + 1):
+                logits = self._logits(model, call, inputs, change)
+                logits = logits if cropped else logits[crop[: logits.ndim - 1]]
+                if outputs is None:
+                    outputs = as_array(logits[..., :FEW]).copy()
+                    bad = [] if logits.isfinite().all() else bad[:1]
+                if (loss := _mean_loss(logits, batch, crop)) is None:
+                    break
+                losses.append(loss.item())
+                if step < change.steps:
+                    _update(loss, optimizers)
+        assert outputs is not None
+        return Outcome(outputs=outputs, losses=losses, bad_module="".join(bad))
+
+    def _inputs(
+        self, call: Call, change: Change, crop: tuple[slice, slice]
+    ) -> tuple[dict[str, Any], bool]:
+        """And whether they are cropped. Inputs of an unknown layout are run whole."""
+        inputs = dict(call.inputs)
+        if is_transformers(self.model):
+            inputs |= {name: None for name in FOR_THE_LOSS if name in call.positional}
+            inputs = {n: v for n, v in inputs.items() if n not in FOR_THE_LOSS or v is None}
+        if call.ids is None:
+            return inputs, False
+        if change.ids is not None:
+            inputs[call.ids_name] = torch.as_tensor(change.ids).to(call.ids)
+        rows, length = call.ids.shape
+        parts = dict(inputs)
+        for name, value in inputs.items():
+            if not isinstance(value, torch.Tensor) or not value.ndim:
+                continue
+            own = crop[0] if len(value) == rows else slice(None)
+            if value.shape in ((rows, length), (1, length)):
+                parts[name] = value[own, crop[1]].clone()
+            elif value.ndim == 4 and value.shape[2:] == (length, length):
+                parts[name] = value[own, :, crop[1], crop[1]].clone()
+            elif value.shape == (rows,):
+                parts[name] = value[own].clone()
+            else:
+                return inputs, False
+        return parts, True
+
+    def _stand_ins(self, model: nn.Module, change: Change) -> dict[int, torch.Tensor]:
+        if change.from_start and self._start is None:
+            raise Unable("there was no room to keep the weights that the run began with")
+        start = self._start if change.from_start and self._start else {}
+        replaced = [
+            weight
+            for weight in model.parameters()
+            if id(weight) in start
+            or (change.steps and weight.requires_grad)
+            or (change.float32 and weight.dtype in (torch.float16, torch.bfloat16))
+        ]
+        trained = [weight for weight in replaced if weight.requires_grad and change.steps]
+        sandbox.require_room(sandbox.size_of(replaced) + 3 * sandbox.size_of(trained), self.device)
+        return {
+            id(weight): nn.Parameter(
+                start.get(id(weight), weight.detach()).to(
+                    weight.device, torch.float32 if change.float32 else weight.dtype, copy=True
+                ),
+                weight.requires_grad,
+            )
+            for weight in replaced
+        }
+
+    def _optimizers(self, weights: dict[int, torch.Tensor], lr: float) -> list[Optimizer]:
+        trained = {key: weight for key, weight in weights.items() if weight.requires_grad}
+        fresh = [sandbox.optimizer_like(each, trained) for each in self.optimizers]
+        if not (groups := [group for each in fresh for group in each.param_groups]):
+            raise Unable("no optimiser was seen")
+        rates = [float(group.get("initial_lr", group["lr"]) or 0) for group in groups]
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = lr * rate / max(rates) if max(rates) else lr
+        return fresh
+
+    def _logits(
+        self, model: nn.Module, call: Call, inputs: dict[str, Any], change: Change
+    ) -> torch.Tensor:
+        # accelerate keeps the forward method that it wrapped in autocast.
+        plain = change.float32 and vars(model).get("_original_forward")
+        forward = plain or model.forward
+        args = [inputs[name] for name in call.positional]
+        kwargs = {name: value for name, value in inputs.items() if name not in call.positional}
+        mixed = call.autocast is not None and not change.float32
+        with torch.autocast(self.device.type, call.autocast, mixed, cache_enabled=False):
+            logits = logits_of(forward(*args, **kwargs))
+        if logits is None:
+            raise Unable("the model returns no logits")
+        if logits.ndim == 3 and call.ids is not None and self.setup.task == "next-token":
+            return logits[:, -inputs[call.ids_name].shape[1] :]  # after any virtual tokens
+        return logits
+
+
+def _float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def _set_modes(model: nn.Module, change: Change) -> None:
+    for module in model.modules():
+        module.training = change.training and not isinstance(module, ALWAYS_IN_EVAL)
+
+
+def _mean_loss(
+    logits: torch.Tensor, batch: Batch, crop: tuple[slice, slice]
+) -> torch.Tensor | None:
+    if batch.labels is None or batch.labels.dtype.kind not in "iu":
+        return None
+    labels = torch.as_tensor(batch.labels[crop[: batch.labels.ndim]]).to(logits.device, torch.long)
+    used = labels != IGNORED
+    if labels.shape != logits.shape[:-1] or not used.any():
+        return None
+    if labels[used].min() < 0 or labels.max() >= logits.shape[-1]:
+        return None
+    return nn.functional.cross_entropy(logits[used].float(), labels[used])
+
+
+def _update(loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
+    if not loss.requires_grad:
+        raise Unable("the loss does not depend on any trained tensor")
+    loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@contextmanager
+def _tracing(model: nn.Module) -> Iterator[list[str]]:
+    """The modules whose output is not finite, in the order in which they finish."""
+    bad: list[str] = []
+
+    def hook_for(name: str) -> Any:
+        def hook(module: nn.Module, args: Any, output: Any) -> None:
+            first = output[0] if isinstance(output, tuple | list) and output else output
+            if not bad and isinstance(first, torch.Tensor) and not first.isfinite().all():
+                bad.append(name)
+
+        return hook
+
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            stack.callback(module.register_forward_hook(hook_for(name)).remove)
+        yield bad

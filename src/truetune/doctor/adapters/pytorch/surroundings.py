@@ -1,0 +1,150 @@
+"""The user's tokenizer, data and schedule, found among the variables of the calling code."""
+
+import sys
+import time
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, RandomSampler
+
+from truetune.doctor.adapters.pytorch.sandbox import private_randomness
+from truetune.doctor.evidence import Batch, Resumed
+
+MOST_RECORDS, MOST_SECONDS = 4096, 1.0
+HOLDERS = ("dataset", "collate_fn", "tokenizer", "scheduler", "optimizer")
+"""Attributes by which one such object holds another."""
+LIBRARIES = ("torch", "truetune", "_pytest", "pluggy")
+
+
+def variables(frames: Iterable[FrameType]) -> Iterator[tuple[str, Any]]:
+    """The innermost frame's first."""
+    for frame in frames:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES:
+            yield from (*frame.f_locals.items(), *frame.f_globals.items())
+
+
+class Surroundings:
+    def __init__(self, known: Sequence[Any], search: bool) -> None:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        objects = [*known, *(value for _, value in variables(frames) if search)]
+        for level in (slice(None), slice(len(objects), None)):
+            objects += [held for each in objects[level] for held in _held_by(each)]
+        self._objects = objects
+
+    def tokenizer(self) -> Any:
+        base = sys.modules.get("transformers.tokenization_utils_base")
+        return next(self._all(base.PreTrainedTokenizerBase), None) if base else None
+
+    def loader(self) -> Any:
+        """The one with the most rows is taken to be the training set's."""
+        sized = [each for each in self._all(DataLoader) if hasattr(each.dataset, "__len__")]
+        return max(sized, key=lambda loader: len(loader.dataset), default=None)
+
+    def records(self) -> list[Mapping[str, Any]]:
+        """Rows as the user wrote them."""
+        for each in self._objects:
+            listed = type(each) is list and each and type(each[0]) is dict
+            columns = each[0] if listed else each.column_names if _is_dataset(each) else ()
+            if "messages" in columns or "prompt" in columns:
+                return list(items_of(each))
+        return []
+
+    def optimizers(self) -> list[Optimizer]:
+        return [each for each in self._all(Optimizer) if not hasattr(each, "optimizer")]
+
+    def scheduler(self, optimizers: Sequence[Optimizer]) -> Any:
+        own = (s for s in self._all(LRScheduler) if any(s.optimizer is o for o in optimizers))
+        outermost = sorted(own, key=lambda scheduler: not hasattr(scheduler, "_schedulers"))
+        return next(iter(outermost), None)
+
+    def resumed(self, optimizer: Optimizer) -> Resumed | None:
+        """Before the first update, from any part that believes the run to be under way."""
+        scheduler = self.scheduler([optimizer])
+        schedule = None if scheduler is None else scheduler.last_epoch
+        kept = (each.get(key) for each in self._all(dict) for key in list(each)[:16])
+        states = [s["state"] for s in kept if type(s) is dict and "param_groups" in s]
+        saved = max((steps_taken(state) or 0 for state in states), default=0)
+        own = steps_taken(optimizer.state) if "betas" in optimizer.defaults else None
+        # A schedule that is stepped before the optimiser is one ahead from the start.
+        run = max(saved, schedule if schedule and schedule > 1 else 0)
+        return Resumed(run=run, optimizer=own, schedule=schedule) if run else None
+
+    def _all(self, kind: type) -> Iterator[Any]:
+        return (each for each in self._objects if issubclass(type(each), kind))
+
+
+def steps_taken(state: Mapping[Any, Any]) -> int | None:
+    """By an optimiser's state. None if it keeps no count."""
+    counts = [int(each["step"]) for each in state.values() if "step" in each]
+    return max(counts, default=None if state else 0)
+
+
+def is_shuffled(loader: Any) -> bool:
+    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    return any(isinstance(s, RandomSampler) or getattr(s, "shuffle", False) for s in samplers)
+
+
+def schedule_progress(scheduler: Any) -> tuple[int, int] | None:
+    """How far it has come, and the length that it was given."""
+    rule = next(iter(getattr(scheduler, "lr_lambdas", ())), None)
+    given = getattr(rule, "keywords", {}).get("num_training_steps")
+    length = given or getattr(scheduler, "total_steps", None) or getattr(scheduler, "T_max", None)
+    return (scheduler.last_epoch, length) if length else None
+
+
+def items_of(dataset: Any) -> Iterator[Any]:
+    """As many rows as are quick to get, evenly spread. A stream cannot be read twice."""
+    if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
+        return iter(())
+    items, deadline = [], time.monotonic() + MOST_SECONDS
+    with private_randomness(torch.device("cpu")):
+        for index in range(0, len(dataset), len(dataset) // MOST_RECORDS + 1):
+            items.append(dataset[index])
+            if time.monotonic() > deadline:
+                break
+    return iter(items)
+
+
+def batches_of(items: Iterable[Any]) -> Iterator[Batch]:
+    """A batch for each row that has its token ids."""
+    for item in items:
+        fields = item if isinstance(item, Mapping) else {}
+        ids = fields.get("input_ids", item[0] if isinstance(item, tuple) else None)
+        with suppress(TypeError, ValueError):
+            if ids is not None and (tokens := np.asarray(ids).reshape(1, -1)).dtype.kind in "iu":
+                mask = fields.get("attention_mask")
+                attended = None if mask is None else np.asarray(mask).reshape(1, -1) != 0
+                yield Batch(ids=tokens, attended=attended)
+
+
+def labels_in(error: BaseException) -> torch.Tensor | None:
+    """Those that the crashed code had in hand."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for name, value in variables(reversed(frames)):
+        named = value.items() if issubclass(type(value), Mapping) else [(name, value)]
+        for key, each in named:
+            if key in ("labels", "label") and issubclass(type(each), torch.Tensor):
+                return each
+    return None
+
+
+def _is_dataset(value: Any) -> bool:
+    return type(value).__module__ == "datasets.arrow_dataset"
+
+
+def _held_by(value: Any) -> list[Any]:
+    """Without asking for attributes, which may run the user's code."""
+    if issubclass(type(value), type | type(sys) | torch.Tensor):
+        return []
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return []
+    return [attributes[name] for name in HOLDERS if name in attributes]
