@@ -51,6 +51,10 @@ class Bridge(Environment):
         self.override_op_definition(F.linear, self.for_torch(self._linear))
         self.override_op_definition(torch.addmm, self.for_torch(self._addmm))
         self.override_op_definition(F.dropout, self.for_torch(self.dropout))
+        self.override_op_definition(torch.Tensor.unbind, self.for_torch(_unbind))  # it has none
+
+    def _should_use_torchax_tensor(self, device: Any) -> bool:
+        return str(device) == "meta"  # torchax's own answer is no once any operator has run
 
     def for_torch(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -70,12 +74,16 @@ class Bridge(Environment):
         kept = 1 - p * self._dropping
         return jnp.where(jax.random.bernoulli(key, kept, x.shape), x / kept, 0).astype(x.dtype)
 
-    def _linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        return self._addmm(bias, x, weight.T)
+    def _linear(self, input: Array, weight: Array, bias: Array | None = None) -> Array:
+        return self._addmm(bias, input, weight.T)
 
     def _addmm(self, bias: Array | None, x: Array, weight: Array) -> Array:
         product = x.astype(self.dtype) @ weight.astype(self.dtype)
         return product if bias is None else product + bias.astype(self.dtype)
+
+
+def _unbind(x: Array, dim: int = 0) -> tuple[Array, ...]:
+    return jnp.unstack(x, axis=dim)
 
 
 def host_array(tensor: torch.Tensor) -> np.ndarray:

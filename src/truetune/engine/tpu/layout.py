@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +19,11 @@ from truetune.engine.layout import Arrays, Measurement, Outcome, Reading, Route,
 from truetune.engine.machine import Machine
 from truetune.engine.one_device import PROOF_WEIGHT, USABLE_SHARE, OneDevice
 from truetune.engine.paths import Workload
-from truetune.engine.samples import projections
 from truetune.engine.subject import Needs
 from truetune.engine.tpu import mesh, rounds
-from truetune.engine.tpu.forward import Forward
+from truetune.engine.tpu.forward import Forward, tensors_of
 from truetune.engine.tpu.programs import Programs
+from truetune.engine.tpu.rounds import Dealer
 from truetune.findings import Finding, Stopped
 from truetune.options import Options
 from truetune.progress import Choice
@@ -33,6 +32,14 @@ from truetune.progress import Choice
 ENOUGH_NODES = 2048
 PROOF_TOKENS = 64
 """A proof's row has no more than this, beside the special tokens."""
+MOST_SHAPES = 3
+"""Each is a compilation, and the update is a fourth."""
+DEVICE_FIX = (
+    "That is on each device. Raise --max-memory, --devices or --tensor-parallel, and leave --shard "
+    "on auto; or need less, with --method lora, a smaller model, or a lower --max-length with "
+    "--overlong drop."
+)
+HOST_FIX = "That is on the host, which keeps a copy. Use --method lora, or a smaller model."
 
 
 class JaxMesh(OneDevice):
@@ -46,19 +53,31 @@ class JaxMesh(OneDevice):
         assert options.precision
         self._mesh = mesh.mesh_for(options)
         host = Machine(torch.device("cpu"), options.precision)
-        super().__init__(name, needs, replace(options, max_memory=None), host)
+        try:
+            super().__init__(name, needs, replace(options, max_memory=None), host)
+        except Stopped as stopped:
+            if stopped.findings[0].code == "out-of-memory":
+                raise _with_fix(stopped, HOST_FIX) from None
+            raise
         self.runs_ahead = not mesh.is_virtual(self._mesh)
         self._host_is_behind = False
         stats = self._mesh.devices.flat[0].memory_stats() or {}
         free = stats.get("bytes_limit", self._budget // self._mesh.size)
         self._room = min(free, options.max_memory or free)
+        # No target reads a row's last token.
         self._smallest = rounds.aligned(
-            max(needs.longest, PROOF_TOKENS + len(needs.special_token_ids))
+            max(needs.longest - 1, PROOF_TOKENS + len(needs.special_token_ids))
         )
-        self._shapes, self._peak = [self._smallest], 0
+        self._slices, self._peak = self._mesh.shape[mesh.DATA], 0
+        # Padding past a table of positions would be an error.
+        table = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        self._context = max(table or self._smallest, needs.longest - 1)
+        shares = not self.obstacle and options.engine != "plain"
+        nodes = self._smallest if shares else min(self._smallest, self._context)
+        self._dealer = Dealer(self._slices, [nodes], shares)
         try:
-            if self.obstacle or options.engine == "plain":
-                _refuse(self.obstacle or "--engine plain is given")
+            if self._subject.found.row_by_row:
+                raise _cannot_run(self.obstacle)
             self._programs = self._placed(options)
         except BaseException:
             self.close()
@@ -66,7 +85,7 @@ class JaxMesh(OneDevice):
 
     def _placed(self, options: Options) -> Programs:
         model, found = self._subject.model, self._subject.found
-        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        tensors = tensors_of(model)
         places = mesh.placements(self._mesh, self._model, found, tensors, options.shard != "off")
         # A trained tensor brings a gradient and two moments.
         held = sum(
@@ -80,50 +99,51 @@ class JaxMesh(OneDevice):
         return Programs(Forward(model, found, self._mesh), self._optimizer, frozen, places, dtype)
 
     def choices(self) -> list[Choice]:
-        sizes = ", ".join(f"{nodes:,}" for nodes in self._shapes)
+        rows = self._dealer.width // self._slices
+        form = "a tree" if self._dealer.shares else f"{rows} x a row"
+        sizes = " or ".join(f"{nodes:,}" for nodes in self._dealer.shapes)
         why = f"expected peak {self._peak / memory.GIB:.1f} of {self._room / memory.GIB:.1f} GiB"
-        return [*self._subject.choices, Choice("micro-batch", f"{sizes} tokens", why)]
+        return [*self._subject.choices, Choice("micro-batch", f"{form} of {sizes} tokens", why)]
 
     def fast_routes(self, workload: Workload) -> Iterator[Route]:
-        yield Route("prefix trees through JAX", partial(self._compile, workload))
+        yield Route("prefix trees through JAX", partial(self._plan, Dealer.sharing, workload))
 
     def tuned_routes(self, workload: Workload) -> Iterator[Route]:
         return iter(())
 
     def plain_route(self, workload: Workload) -> Route:
-        _refuse("the fast path is not exact for this model")
+        def take() -> None:
+            try:
+                self._plan(partial(Dealer.apart, context=self._context), workload)
+            except Unfit as error:
+                raise _cannot_run(str(error)) from None
 
-    def _compile(self, workload: Workload) -> None:
-        """Chooses the shapes, and halves the largest until XLA's own account of it fits."""
-        most, width = max(ENOUGH_NODES, self._smallest), self._mesh.shape[mesh.DATA]
-        while True:
-            self._shapes = rounds.choose_shapes(workload.steps, width, self._smallest, most)
-            self._peak = self._peak_of(largest := self._shapes[-1])
+        return Route("the plain path", take)
+
+    def _plan(self, dealer_for: Callable[..., Dealer], workload: Workload) -> None:
+        """Takes the largest round that fits. One that is compiled in vain costs the run a shape."""
+        most = max(ENOUGH_NODES, self._smallest)
+        for left in range(MOST_SHAPES, 0, -1):
+            dealer = dealer_for(workload.steps, self._slices, self._smallest, most)
+            self._dealer = replace(dealer, shapes=dealer.shapes[-left:])
+            self._peak = self._peak_of(dealer)
             if self._peak <= USABLE_SHARE * self._room:
                 return
-            if largest == self._smallest:
-                raise self._does_not_fit(self._peak)
-            most = max(self._smallest, rounds.aligned(largest // 2))
+            half = rounds.aligned(dealer.shapes[-1] * dealer.width // self._slices // 2)
+            most = max(self._smallest, half if left == MOST_SHAPES else 0)
+        raise self._does_not_fit(self._peak)
 
-    def _peak_of(self, nodes: int) -> int:
+    def _peak_of(self, dealer: Dealer) -> int:
         try:
-            used = self._programs.program(nodes).memory_analysis()
+            return self._programs.peak((dealer.width, dealer.shapes[-1]), dealer.shares)
         except Exception as error:  # an unforeseen model can fail in any way
             if "RESOURCE_EXHAUSTED" in str(error):  # how a TPU's compiler says that it is too large
                 return self._room
             raise Unfit(f"{type(error).__name__}: {str(error).strip()[:300]}") from error
-        moments = jax.tree.leaves(self._programs.moments)
-        idle = sum(array.addressable_shards[0].data.nbytes for array in moments)
-        return int(used.argument_size_in_bytes + used.temp_size_in_bytes + idle)
 
     def _does_not_fit(self, needed: int) -> Stopped:
-        finding = memory.does_not_fit(int(needed / USABLE_SHARE), self._room, self._longest)
-        fix = (
-            "That is on each device. Raise --max-memory, --devices or --tensor-parallel, and leave "
-            "--shard on auto; or need less, with --method lora, a smaller model, or a lower "
-            "--max-length with --overlong drop."
-        )
-        return Stopped(replace(finding.findings[0], fix=fix))
+        stopped = memory.does_not_fit(int(needed / USABLE_SHARE), self._room, self._longest)
+        return _with_fix(stopped, DEVICE_FIX)
 
     def step(self, rows: Sequence[Row], lr: float) -> Callable[[], Outcome]:
         count = sum(len(row.target_positions) for row in rows)
@@ -143,23 +163,22 @@ class JaxMesh(OneDevice):
             self._catch_up()
             return super().measure(rows, reading, gradients)
         values, owners = self._start(rows, PROOF_WEIGHT, dropout=False)()
-        if gradients:
-            self._programs.download_gradients()
-        parameters = self._optimizer.parameters if gradients else {}
-        return Measurement(
-            values[np.argsort(owners, kind="stable")],
-            projections({name: p.grad for name, p in parameters.items()}),
-        )
+        losses = values[np.argsort(owners, kind="stable")]
+        if not gradients:
+            return Measurement(losses, {})
+        self._programs.download_gradients()
+        return Measurement(losses, self._projected_gradients())
 
     def _start(
         self, rows: Sequence[Row], weight: float, dropout: bool
     ) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
         """Calling the result waits for each target's loss, and gives the index of its row too."""
-        parts, owners = [], [np.empty(0, np.int64)]
-        for trees, own in rounds.deal(rows, self._mesh.shape[mesh.DATA], self._shapes):
+        parts: list[tuple[jax.Array, np.ndarray]] = []
+        owners = [np.empty(0, np.int64)]
+        for trees, own in self._dealer.deal(rows):
             # From torch's stream, which checkpoints hold.
             seed = int(torch.randint(2**31 - 1, ())) if dropout else None
-            losses = self._programs.run(trees, weight, not parts, seed)
+            losses = self._programs.run(trees, self._dealer.shares, weight, not parts, seed)
             parts.append((losses, trees.targets != NO_TARGET))
             owners.append(own)
         return lambda: (
@@ -185,8 +204,10 @@ class JaxMesh(OneDevice):
     def perturbed(self) -> AbstractContextManager[None]:
         return self._mirrored(super().perturbed())
 
-    def trial(self) -> AbstractContextManager[None]:
-        return self._mirrored(super().trial())
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        with self._mirrored(super().trial()):
+            yield
 
     def blame(self, rows: Sequence[Row]) -> tuple[str, list[int]]:
         self._catch_up()
@@ -221,12 +242,16 @@ class JaxMesh(OneDevice):
         super().close()
 
 
-def _refuse(why: str) -> NoReturn:
-    raise Stopped(
+def _with_fix(stopped: Stopped, fix: str) -> Stopped:
+    return Stopped(replace(stopped.findings[0], fix=fix))
+
+
+def _cannot_run(why: str) -> Stopped:
+    return Stopped(
         Finding(
             code="fast-path-unfit",
             severity="error",
-            message=f"A TPU runs only the fast path, and {why}.",
-            fix="Pass --device cuda or cpu, where the plain path runs.",
+            message=f"This model cannot be compiled for a TPU: {why.rstrip('.')}.",
+            fix="Pass --device cuda or cpu.",
         )
     )

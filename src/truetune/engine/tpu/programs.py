@@ -1,6 +1,7 @@
 """The tensors on the mesh, and the compiled programs that change them."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -41,13 +42,14 @@ class Programs:
         self.upload()
         gradients = {n: jnp.zeros(x.shape, device=x.sharding) for n, x in self.weights.items()}
         self.sums: Sums = gradients, jnp.zeros((), device=self._whole)
-        self.compiled: dict[int, Any] = {}
-        """A round's program, by its trees' nodes."""
+        self._compiled: dict[tuple[tuple[int, ...], bool], Any] = {}
         state = _shardings((self.weights, self.moments))
         self._update = jax.jit(self._updated, donate_argnums=0, out_shardings=(state, self._whole))
 
     def upload(self) -> None:
         state, names = self._home.state(), self._home.parameters
+        for name in ("weights", "moments"):  # or the devices would hold them twice
+            vars(self).pop(name, None)
         self.weights = self._put(names)
         steps = np.int32(state[f"{next(iter(names))}.step"])
         self.moments = optax.ScaleByAdamState(
@@ -74,20 +76,31 @@ class Programs:
             for name, tensor in tensors.items()
         }
 
-    def program(self, nodes: int) -> Any:
-        if nodes not in self.compiled:
-            blank = np.zeros((self._forward.mesh.shape[DATA], nodes), np.int32)
-            arguments = self._arguments(Trees(*[blank] * len(Trees._fields)), 0, True, None)
-            placing = _shardings(self.sums), self._by_tree
+    def peak(self, shape: tuple[int, ...], shares: bool) -> int:
+        """Compiles a round, and gives the bytes that XLA says it needs on each device."""
+        used = self._program(shape, shares).memory_analysis()
+        idle = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(self.moments))
+        return int(used.argument_size_in_bytes + used.temp_size_in_bytes + idle)
+
+    def _program(self, shape: tuple[int, ...], shares: bool) -> Any:
+        if (shape, shares) not in self._compiled:
+            blank = Trees(*[np.zeros(shape, np.int32)] * len(Trees._fields))
+            jitted = jax.jit(
+                partial(self._round, shares),
+                donate_argnums=0,
+                out_shardings=(_shardings(self.sums), self._by_tree),
+            )
             # A TPU would round float32 factors to bf16, and with them the rotary angles.
             with jax.default_matmul_precision("highest"):
-                jitted = jax.jit(self._round, donate_argnums=0, out_shardings=placing)
-                self.compiled[nodes] = jitted.lower(*arguments).compile()
-        return self.compiled[nodes]
+                lowered = jitted.lower(*self._arguments(blank, 0, True, None))
+            self._compiled[shape, shares] = lowered.compile()
+        return self._compiled[shape, shares]
 
-    def run(self, trees: Trees, weight: float, first: bool, seed: int | None) -> Array:
+    def run(
+        self, trees: Trees, shares: bool, weight: float, first: bool, seed: int | None
+    ) -> Array:
         """Adds to `sums`, unless it is a step's `first` round. Dropout needs a `seed`."""
-        program = self.program(trees.tokens.shape[1])
+        program = self._program(trees.tokens.shape, shares)
         self.sums, losses = program(*self._arguments(trees, weight, first, seed))
         return losses
 
@@ -103,6 +116,7 @@ class Programs:
 
     def _round(
         self,
+        shares: bool,
         sums: Sums,
         weights: Tensors,
         frozen: Tensors,
@@ -113,7 +127,7 @@ class Programs:
     ) -> tuple[Sums, Array]:
         def cost(weights: Tensors) -> tuple[Array, Array]:
             bridge = Bridge(self._dtype, jax.random.key(seed), seed >= 0)
-            losses = self._forward.losses(bridge, frozen | weights, trees)
+            losses = self._forward.losses(bridge, frozen | weights, trees, shares)
             return weight * losses.sum(), losses
 
         (loss, losses), gradients = jax.value_and_grad(cost, has_aux=True)(weights)
