@@ -1,5 +1,6 @@
 """Jobs on several CPU processes, and their twins on one."""
 
+import gc
 import os
 import signal
 import traceback
@@ -26,6 +27,9 @@ class Forked:
         self.pid, self._status = os.fork(), None
         if not self.pid:
             try:
+                gc.freeze()  # nothing that owned a descriptor closes it again
+                os.closerange(3, descriptor)
+                os.closerange(descriptor + 1, 1024)
                 os.environ.update(env)
                 worker.main(descriptor)
             finally:

@@ -88,13 +88,7 @@ class Shards(Replicas):
 
     def _state_bytes(self) -> int:
         held = memory.bytes_of([*map(_local, self._model.parameters()), *self._optimizer.tensors()])
-        if self._by_fsdp:
-            layers = [set(layer.parameters()) for layer in layers_of(self._model)]
-            outer = {p for _, p in self._model.named_parameters()}.difference(*layers)
-            gathered = [sum(p.nbytes * (1 + p.requires_grad) for p in unit) for unit in layers]
-            held += LAYERS_IN_FLIGHT * max(gathered)
-            held += sum(p.nbytes * (1 + 2 * p.requires_grad) for p in outer)
-        return most(held)
+        return most(held + (gathered_bytes(self._model) if self._by_fsdp else 0))
 
     def tuned_routes(self, workload: Workload) -> Iterator[Route]:
         """Collectives run inside the layers, and so cannot be kept out of a graph."""
@@ -168,7 +162,7 @@ class Shards(Replicas):
         """The first rank's host holds what is saved: the adapter, or all weights."""
         model, full = self._subject.model, self._options.method == "full"
         within = {p for layer in layers_of(model) for p in layer.parameters()}
-        wholes = {}
+        wholes: dict[Tensor, Any] = {}
         for name, parameter in model.named_parameters():
             if full or parameter.requires_grad or parameter not in within:
                 whole = Piece(_local(parameter), self._spread.cuts[name]).gathered()
@@ -213,6 +207,14 @@ class _SpreadAdamW(AdamW):
 
     def _samples(self, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
         return self.spread.summarised(samples, tensors)
+
+
+def gathered_bytes(model: nn.Module) -> int:
+    """Of whole weights and gradients, which FSDP holds for a while beside its shards."""
+    layers = [set(layer.parameters()) for layer in layers_of(model)]
+    outer = {p for _, p in model.named_parameters()}.difference(*layers)
+    largest = max(sum(p.nbytes * (1 + p.requires_grad) for p in layer) for layer in layers)
+    return LAYERS_IN_FLIGHT * largest + sum(p.nbytes * (1 + 2 * p.requires_grad) for p in outer)
 
 
 def _local(tensor: Tensor) -> Tensor:

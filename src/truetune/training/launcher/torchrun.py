@@ -40,7 +40,7 @@ def joined() -> Crew | None:
         ) from None
     from truetune.engine.mesh.worker import serve  # one device never needs FSDP
 
-    serve(line, seat)
+    return serve(line, seat)
 
 
 def _gather(seat: Seat, address: str) -> Crew:

@@ -1,0 +1,61 @@
+"""Which layout a job gets, and which it is refused."""
+
+import psutil
+import pytest
+import torch
+
+import tiny
+import truetune
+from training_kit import check, chosen
+from truetune.engine.mesh import tensor_parallel
+from truetune.engine.mesh.shelf import Shelf, layers_of
+from truetune.engine.objectives import NextToken
+
+
+def test_a_model_is_sharded_when_a_replica_does_not_fit(tmp_path):
+    model = tiny.save(tmp_path, num_hidden_layers=8, intermediate_size=2048)  # 25 MiB of state
+    report = check(model, method="full", devices=2, max_memory="24MiB", device="cpu")
+    assert report.ok
+    assert (chosen(report, "shard"), chosen(report, "optimizer")) == ("on", "adamw")
+
+
+def test_layers_stay_in_the_checkpoints_file_until_they_are_filled(tmp_path):
+    tiny.model(num_hidden_layers=4).bfloat16().save_pretrained(tmp_path)
+    shelf = Shelf("none")
+    checkpoint = shelf.reader(str(tmp_path), NextToken(), False)
+    layers = layers_of(checkpoint.load(torch.device("cpu"), torch.float32)[0])
+    maps = psutil.Process().memory_maps(grouped=False)
+    spans = [[int(end, 16) for end in m.addr.split("-")] for m in maps if str(tmp_path) in m.path]
+    weights = [parameter for layer in layers for parameter in layer.parameters()]
+    for parameter in weights:
+        assert any(low <= shelf.stored[parameter].data_ptr() < high for low, high in spans)
+    assert len({parameter.data_ptr() for parameter in weights}) <= len(weights) / 4
+
+    shelf.fill(layers[1])
+    assert torch.equal(layers[1].mlp.up_proj.weight, shelf.stored[layers[1].mlp.up_proj.weight])
+    assert not layers[2].mlp.up_proj.weight.any()
+
+
+def test_a_wrong_split_is_found_before_training(llama, monkeypatch):
+    monkeypatch.setattr(tensor_parallel, "_leave", lambda axis, block, args, output: output)
+    with pytest.raises(truetune.UsageError, match="differs from the whole one's"):
+        check(llama, tensor_parallel=2, device="cpu")
+
+
+def test_a_model_whose_products_are_fused_is_not_split(tmp_path):
+    with pytest.raises(truetune.UsageError, match=r"qkv_proj .* Use --shard on"):
+        check(tiny.save(tmp_path, "phi3"), tensor_parallel=2, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"devices": 3, "tensor_parallel": 2}, "must divide the number of devices, 3"),
+        ({"devices": 10_000}, "not 10000. Lower --devices"),
+        ({"devices": 2, "shard": "on", "dora": True}, "--dora needs whole .* --shard off"),
+        ({"tensor_parallel": 2, "quantize": "4bit"}, "4bit needs whole .* --tensor-parallel out"),
+    ],
+)
+def test_refusals_name_the_way_past(llama, options, said):
+    with pytest.raises(truetune.UsageError, match=said):
+        check(llama, device="cpu", **options)
