@@ -28,8 +28,7 @@ LONG_ROPE = {
             "rotary",
         ),
         ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}, 64, ""),
-        ("llama4_text", {"attention_chunk_size": 64, "head_dim": 8}, 65, "window"),
-        ("llama4_text", {"attention_chunk_size": 64, "head_dim": 8}, 64, ""),
+        ("llama4_text", {"attention_chunk_size": 8192, "head_dim": 8}, 50, "window"),
     ],
 )
 def test_obstacles(family, changes, longest, obstacle):

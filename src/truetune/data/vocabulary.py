@@ -31,6 +31,11 @@ def load_pretrained(kind: Any, model: str, trust_remote_code: bool = False) -> A
             raise UsageError(
                 f"{model} brings code of its own. If you trust it, add --trust-remote-code."
             ) from None
+        if any(Path(model, name).exists() for name in ("adapter_config.json", "config.yaml")):
+            raise UsageError(
+                f"{model} is a run or an adapter. Give its base as MODEL, with --adapter {model}; "
+                "or, after a full fine-tune, the run's model folder."
+            ) from None
         raise UsageError(
             f"Cannot load the model {model!r}. Give a folder that holds config.json and a "
             f"tokenizer, or a Hub name (after `hf auth login`, if it is gated). Cause: {reason}"

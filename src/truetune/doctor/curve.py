@@ -9,6 +9,8 @@ from truetune.findings import Finding
 
 WINDOW = 10
 """Steps for which a symptom must last."""
+RECKLESS_RATE = 0.1
+"""Adam moves each weight by about the rate, and few weights are larger than this."""
 
 
 def is_clearly_worse(loss: float, before: float) -> bool:
@@ -20,9 +22,10 @@ def far_above(level: Any) -> Any:
     return 2 * level + 0.5
 
 
-def has_risen(losses: Sequence[float]) -> bool:
-    """Every one of the latest steps is clearly worse than the first, which met the base model."""
-    return len(losses) > WINDOW and all(is_clearly_worse(x, losses[0]) for x in losses[-WINDOW:])
+def has_risen(losses: Sequence[float], base: float | None = None) -> bool:
+    """Every one of the latest steps is clearly worse than the base model, or the first step."""
+    base = losses[0] if base is None else base
+    return len(losses) > WINDOW and all(is_clearly_worse(x, base) for x in losses[-WINDOW:])
 
 
 def check_zero(losses: Sequence[float], step: int) -> Finding | None:
@@ -46,8 +49,10 @@ def check_jump(losses: Sequence[float], step: int) -> Finding | None:
     """The loss stays far above a level that it had reached."""
     if len(losses) < 3 * WINDOW:
         return None
-    earlier, recent = np.median(losses[-3 * WINDOW : -WINDOW]), min(losses[-WINDOW:])
-    if recent <= far_above(earlier):
+    before, recent = losses[-3 * WINDOW : -WINDOW], min(losses[-WINDOW:])
+    earlier = np.median(before)
+    # Small batches of easy and hard rows swing this much by themselves.
+    if recent <= max(far_above(earlier), np.quantile(before, 0.9)):
         return None
     return Finding(
         code="loss-spikes",
@@ -93,10 +98,26 @@ def diverged(before: float, now: float, step: int) -> Finding:
     return Finding(
         code="loss-spikes",
         severity="error",
-        message=f"The run diverged: by step {step} the loss on the first step's rows had risen "
+        message=f"The run diverged: by step {step} the loss on the first rows had risen "
         f"from {before:.3g} to {now:.3g}.",
         evidence={"step": step, "before": before, "now": now},
         fix="Lower --lr, or lengthen --warmup.",
+    )
+
+
+def overshoots() -> Finding:
+    message = "Each step moves the weights by more than their own size."
+    return Finding(code="loss-spikes", severity="warning", message=message, fix="Lower --lr.")
+
+
+def reckless(lr: float, symptom: Finding) -> Finding:
+    """Such a rate is the likely cause even where a short experiment does not show it."""
+    return Finding(
+        code="learning-rate-too-high",
+        severity="error" if lr >= 10 * RECKLESS_RATE else symptom.severity,
+        message=f"The learning rate of {lr:g} is too high. {symptom.message}",
+        evidence={**symptom.evidence, "symptom": symptom.code, "lr": lr},
+        fix="Leave --lr out, or pass a rate such as 2e-4.",
     )
 
 
@@ -123,7 +144,8 @@ def not_finite(
         evidence={"step": step, "module": module, "rows": rows},
         fix="The model overflows in fp16: leave --precision out, or pass bf16 or fp32."
         if fp16
-        else "Check the model's weights for NaN, remove those rows, or pass --precision fp32.",
+        else ("Lower --lr; or check" if step > 1 else "Check")
+        + " the model's weights for NaN, remove those rows, or pass --precision fp32.",
     )
 
 

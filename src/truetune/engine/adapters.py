@@ -58,6 +58,15 @@ def _new(
     beside_head = {name for name in new_modules if not name.startswith(f"{found.head}.")}
     whole = sorted({*beside_head, found.head}) if pools else []
     targets = _targets(found, options.target_modules, whole)
+    if token_ids and found.head in targets:
+        raise UsageError(
+            f"{found.head} has new tokens' rows to train, so it cannot take an adapter too. "
+            "Leave it out of --target-modules."
+        )
+    if options.rank > (width := model.get_input_embeddings().embedding_dim) * 8:
+        raise UsageError(
+            f"--rank {options.rank} is far above the model's width, {width}. Lower it."
+        )
     alpha = options.alpha or options.rank
     tables = [name for name, m in model.named_modules() if m is model.get_input_embeddings()]
     if (
@@ -137,18 +146,18 @@ def _earlier(model: Any, adapter: str, pools: bool) -> tuple[Any, list[Choice]]:
 
 @contextmanager
 def perturbed(model: nn.Module) -> Iterator[None]:
-    """LoRA's B starts at zero, which would hide A's gradient from a proof."""
-    generator = torch.Generator().manual_seed(0)
-    originals = {}
+    """A tensor that starts at zero, as LoRA's B does, would hide others' gradients from a proof."""
+    sizes = {p: 0.01 for p in trained(model).values() if p.dim() == 1 and not p.any()}
     for module in model.modules():
         if isinstance(module, LoraLayer):
             for adapter, layer in module.lora_B.items():
-                b = layer.weight.data
-                originals[layer] = b.clone()
-                size = 0.04 / (b.shape[1] ** 0.5 * module.scaling[adapter])
-                b += size * torch.randn(b.shape, generator=generator).to(b.device)
+                sizes[layer.weight] = 0.04 / (module.r[adapter] ** 0.5 * module.scaling[adapter])
+    originals = {parameter: parameter.detach().clone() for parameter in sizes}
+    generator = torch.Generator().manual_seed(0)
+    for parameter, size in sizes.items():
+        parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter)
     try:
         yield
     finally:
-        for layer, original in originals.items():
-            layer.weight.data.copy_(original)
+        for parameter, original in originals.items():
+            parameter.data.copy_(original)

@@ -55,7 +55,8 @@ def waits_for_host(work: Callable[[], object]) -> bool:
 
 def record(work: Callable[[], Tensor], pool: tuple[int, int] | None) -> Callable[[], Tensor]:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):  # type: ignore[arg-type]
+    # A failed capture would leave its own stream current.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool=pool):  # type: ignore[arg-type]
         result = work()
 
     def replay() -> Tensor:

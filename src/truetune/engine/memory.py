@@ -60,13 +60,14 @@ def plan(costs: Costs, budget: int, longest: int, wanted: int, head_chunk: int) 
     raise does_not_fit(costs.peak(longest, costs.layers, head_chunk), budget, longest)
 
 
-def does_not_fit(needed: int, budget: int, longest: int) -> Stopped:
+def does_not_fit(needed: int | None, budget: int, longest: int) -> Stopped:
+    """`needed` is None where the device ran out of memory, and so gave no figure."""
+    figure = f" It needs at least {needed / GIB:.3g} GiB." if needed else ""
     return Stopped(
         Finding(
             code="out-of-memory",
             severity="error",
-            message=f"This job needs at least {needed / GIB:.3g} GiB, and there are "
-            f"{budget / GIB:.3g} GiB to use.",
+            message=f"This job does not fit in {budget / GIB:.3g} GiB.{figure}",
             evidence={"needed_bytes": needed, "available_bytes": budget, "longest_row": longest},
             fix="Raise --max-memory or free the device; or need less, with --method lora, "
             "--quantize 4bit or, for --method full, --optimizer adamw-8bit (both need "

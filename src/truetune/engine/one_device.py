@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,8 +71,10 @@ class OneDevice:
                 scales_loss=machine.precision == "fp16",
             )
             self._cleanup.enter_context(self._widening(self._model, self.widened))
-        except BaseException:
+        except BaseException as error:
             self._cleanup.close()
+            if isinstance(error, torch.OutOfMemoryError):
+                raise self._overflow() from None
             raise
         self.obstacle = self._subject.found.obstacle
         self._plain = PlainPath(self._model, self._subject.found, machine)
@@ -125,7 +126,9 @@ class OneDevice:
         try:
             self._take(FastPath(self._model, self._subject.found, self.machine, using), workload)
         except Stopped:
-            raise
+            if not using.graphed:
+                raise
+            raise Unfit("it needs more memory than there is") from None
         except Exception as error:  # an unforeseen model or card can fail in any way
             raise Unfit(f"{type(error).__name__}: {str(error).strip()[:300]}") from error
 
@@ -140,7 +143,10 @@ class OneDevice:
             except torch.OutOfMemoryError:
                 spare = SHRINK_AFTER_OVERFLOW * min(spare, max(path.plan.peak - state, 0) or spare)
             self._free()
-        raise memory.does_not_fit(self._budget, self._budget, self._longest)
+        raise self._overflow()
+
+    def _overflow(self) -> Stopped:
+        return memory.does_not_fit(None, self._budget, self._longest)
 
     def step(self, rows: Sequence[Row], lr: float) -> Callable[[], Outcome]:
         count = sum(len(row.target_positions) for row in rows)
@@ -185,9 +191,14 @@ class OneDevice:
         self._path.release()
         other = reading == "plain-otherwise"
         reference = PlainPath(self._model, self._subject.found, self.machine)
-        reference.plan = replace(self._path.plan, tokens=1 if other else 512)
-        with attention_named(self._model, "eager") if other else nullcontext():
-            return self._losses(reference, rows, weight)
+        # This comes before any memory plan, so on a card it keeps as little as it can.
+        checkpointed = len(self._layers) if self.runs_ahead else self._path.plan.checkpointed
+        reference.plan = memory.Plan(1 if other else 512, checkpointed)
+        try:
+            with attention_named(self._model, "eager") if other else nullcontext():
+                return self._losses(reference, rows, weight)
+        except torch.OutOfMemoryError:
+            raise self._overflow() from None
 
     @contextmanager
     def _without_dropout(self) -> Iterator[None]:

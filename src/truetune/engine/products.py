@@ -50,5 +50,5 @@ def onednn_stand_ins(model: nn.Module) -> dict[Place, nn.Module]:
     return {
         place_of(model, name): _OneDnnLinear(module)
         for name, module in model.named_modules()
-        if type(module) is nn.Linear and "lora_" not in name
+        if type(module) is nn.Linear and "lora_" not in name and "token_adapter" not in name
     }

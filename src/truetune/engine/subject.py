@@ -10,6 +10,7 @@ from truetune.engine import adapters, loading, memory, quantization, trainable
 from truetune.engine.machine import Machine
 from truetune.engine.objectives import NextToken, Objective
 from truetune.engine.survey import Survey, survey
+from truetune.findings import Finding, Stopped
 from truetune.options import Options
 from truetune.progress import Choice
 
@@ -62,6 +63,17 @@ def load_subject(
     model, new_modules = checkpoint.load(machine.device, dtype, options.quantize)
     resized = loading.grow_embeddings(model, needs.vocab_size)
     found = survey(model, needs.longest, needs.objective)
+    if found.sees_ahead:
+        raise Stopped(
+            Finding(
+                code="attention-leak",
+                severity="error",
+                message=f"{name} reads text both ways, so it would see the tokens that it is to "
+                "predict.",
+                fix="Use a causal (decoder) model, or give texts with labels and --task classify.",
+                confirmed=True,
+            )
+        )
     if found.attention_capped:  # transformers' default attention leaves the cap out
         model.set_attn_implementation("eager")
     if full:

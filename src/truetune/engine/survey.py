@@ -35,6 +35,8 @@ class Survey:
     attention_dropout: bool = False
     random: bool = False
     """Training mode draws random numbers."""
+    sees_ahead: bool = False
+    """A token's output depends on later tokens, though the job is to predict them."""
     balances_router: bool = False
     row_by_row: bool = False
     """A row's loss would depend on the rows batched with it."""
@@ -70,7 +72,12 @@ def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
         return None if found.objective.pools else ramp.clone()[None, None]
 
     def watch(name: str, module: nn.Module) -> Any:
-        return module.register_forward_pre_hook(lambda _, args: calls.append((name, args[:1])))
+        def note(_: nn.Module, args: Any, output: Any) -> None:
+            # Some routers are linear layers that return more than their product.
+            if isinstance(output, Tensor) or isinstance(module, GradientCheckpointingLayer):
+                calls.append((name, args[:1]))
+
+        return module.register_forward_hook(note)
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
@@ -110,6 +117,9 @@ class _Mask:
 
     window: int
 
+    def __getitem__(self, _: Any) -> "_Mask":
+        return self
+
 
 def _note_attention(
     module: nn.Module,
@@ -132,25 +142,44 @@ AttentionMaskInterface.register("truetune_survey", lambda local_size=0, **_: _Ma
 
 def _trace_attention(model: Any, ids: Tensor, longest: int, found: Survey) -> None:
     noted: list[Any] = []
+
+    def spoil(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+        return embeddings.index_fill(1, ids.new_tensor([ids.shape[1] - 2]), torch.nan)
+
+    # With attention giving zeros, only another kind of layer can carry the NaN to the next token.
     try:
-        with attention_named(model, "truetune_survey"):
-            model(input_ids=ids, use_cache=False, noted=noted)
+        with (
+            attention_named(model, "truetune_survey"),
+            model.get_input_embeddings().register_forward_hook(spoil),
+        ):
+            logits = model(input_ids=ids, use_cache=False, noted=noted).logits
     except Exception:  # a model with attention or masks of its own fails here in any way
         noted.clear()
     if not noted:
-        found.obstacle = "it does not use transformers' attention interface"
-    elif len(noted) < len(found.layers):
+        found.obstacle = "it cannot take another function through transformers' attention interface"
+    elif logits.flatten()[-1].isnan():
         found.obstacle = "some of its layers mix tokens without attention, so rows would leak"
+    # Such a model may also count tokens by their place in a micro-batch, which outgrows a row.
+    reach = max(longest, 2**16)
     for masked_window, head_dims, kwargs in noted:
         window = kwargs.get("sliding_window") or 0
         found.windows.add(window)
         found.head_dims |= head_dims
         found.attention_capped |= bool(kwargs.get("softcap"))
         found.attention_dropout |= bool(kwargs.get("dropout"))
-        if min(window or longest, longest) != min(masked_window or longest, longest):
+        if min(window or reach, reach) != min(masked_window or reach, reach):
             found.obstacle = "its attention window is known only to its own mask"
         if kwargs["is_causal"] is False:
             found.obstacle = "it reads text both ways, so rows have no work in common"
+            found.sees_ahead = not found.objective.pools and _sees_ahead(model, ids)
+
+
+def _sees_ahead(model: Any, ids: Tensor) -> bool:
+    """Makes sure, since a module's flag may be wrong where its mask is right."""
+    other = torch.cat([ids[:, :-1], ids[:, :1]], 1)
+    first, second = (model.eval()(input_ids=each).logits[:, :-1] for each in (ids, other))
+    model.train()
+    return not torch.equal(first, second)
 
 
 def _rotary_limit(config: Any) -> float:

@@ -19,13 +19,17 @@ SCALER_STEPS_IN_A_ROW = 16
 MOST_SKIPPED_SHARE = 0.1
 EARLY_LOOK_FOR_FLATNESS = 200
 TRIAL_STEPS = 5
+SAMPLE_ROWS, SAMPLE_TOKENS = 16, 4096
+"""The first steps, up to either count, stand for the data: one easy row would mislead."""
 
 
 class Guard:
     def __init__(self, job: Job, layout: Layout, journal: Journal) -> None:
         self._job, self._layout, self._journal = job, layout, journal
         self._losses: list[float] = []
-        self._first_step = self._streak = self._bad = self._next_look = 0
+        self._base_loss: float | None = None
+        """Of the base model, on the sample."""
+        self._streak = self._bad = self._next_look = 0
         self._last_skipped: tuple[int, str] | None = None
 
     def state(self) -> dict[str, Any]:
@@ -34,6 +38,11 @@ class Guard:
 
     def restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+    def begin(self) -> None:
+        """Before step 1. Where that step is the whole sample, its own loss will do."""
+        if len(steps := self._sample()) > 1:
+            self._base_loss = self._loss_on(steps)
 
     def wants_movement(self, step: int) -> bool:
         """Early, at the rate's peak, then now and again."""
@@ -57,10 +66,11 @@ class Guard:
             self._skipped(step, outcome, rows)
             return
         self._streak = 0
-        self._first_step = self._first_step or step
+        if self._base_loss is None or not math.isfinite(self._base_loss):
+            self._base_loss = outcome.loss
         self._losses.append(outcome.loss)
         self._once(curve.check_zero(self._losses, step), curve.check_jump(self._losses, step))
-        if step >= self._next_look and curve.has_risen(self._losses):
+        if step >= self._next_look and curve.has_risen(self._losses, self._base_loss):
             self._next_look = step + step // 2
             self._stop_if_worse(step)
         if len(self._losses) == EARLY_LOOK_FOR_FLATNESS and curve.is_flat(self._losses):
@@ -70,22 +80,39 @@ class Guard:
         """Stops a run that did harm. Gives the symptom of one that did no good."""
         if self._last_skipped and (not self._losses or self._bad > MOST_SKIPPED_SHARE * step):
             self._stop_not_finite(*self._last_skipped)
-        if len(evaluations) > 1 and evaluations[-1] < 0.99 * evaluations[0]:
-            return None
-        now = self._stop_if_worse(step)
-        unmoved = len(self._losses) >= TRIAL_STEPS and now >= self._losses[0] > 0
-        return curve.flat(self._losses, step) if unmoved or curve.is_flat(self._losses) else None
+        learnt = len(evaluations) > 1 and evaluations[-1] < 0.99 * evaluations[0]
+        if not learnt:
+            unmoved = not self._stop_if_worse(step) and len(self._losses) >= TRIAL_STEPS
+            if unmoved or curve.is_flat(self._losses):
+                return curve.flat(self._losses, step)
+        # A wrecked model can still beat a base that knew nothing.
+        return curve.overshoots() if self._job.schedule.peak >= curve.RECKLESS_RATE else None
 
     def _once(self, *findings: Finding | None) -> None:
         known = {finding.code for finding in self._journal.report.findings}
         self._journal.require(f for f in findings if f and f.code not in known)
 
-    def _stop_if_worse(self, step: int) -> float:
-        """The same rows as at the first step, so that no batch's luck can raise the alarm."""
-        now = float(self._layout.evaluate(self._rows_of(self._first_step)).mean())
-        if curve.is_clearly_worse(now, self._losses[0]):
-            raise Symptom(curve.diverged(self._losses[0], now, step))
-        return now
+    def _sample(self) -> list[list[Row]]:
+        steps, rows, tokens = [], 0, 0
+        for step in self._job.steps():
+            steps.append(step)
+            rows, tokens = rows + len(step), tokens + sum(len(row.ids) for row in step)
+            if rows >= SAMPLE_ROWS or tokens >= SAMPLE_TOKENS:
+                break
+        return steps
+
+    def _loss_on(self, steps: list[list[Row]]) -> float:
+        losses = self._layout.evaluate([row for step in steps for row in step])
+        # A row that is not finite even in the base model is reported when its step comes.
+        return float(losses[np.isfinite(losses)].mean()) if np.isfinite(losses).any() else math.nan
+
+    def _stop_if_worse(self, step: int) -> bool:
+        """On the same rows as at the start, so no batch's luck counts. True if it is better."""
+        assert self._base_loss is not None
+        now = self._loss_on(self._sample())
+        if curve.is_clearly_worse(now, self._base_loss):
+            raise Symptom(curve.diverged(self._base_loss, now, step))
+        return now < self._base_loss or now == 0
 
     def _skipped(self, step: int, outcome: Outcome, rows: list[Row]) -> None:
         scaling = self._layout.precision == "fp16" and math.isfinite(outcome.loss)
@@ -122,9 +149,7 @@ def cause_of(symptom: Finding, job: Job) -> Finding:
     """Loads the base model afresh and tries a few steps on one batch, at this rate and below."""
     lr = job.schedule.peak
     usual = default_lr(job.options.method, job.schedule.steps, job.width)
-    rates = dict.fromkeys(
-        float(f"{r:.3g}") for r in (lr / 10, min(lr / 100, 10 * usual), min(lr / 100, usual))
-    )
+    rates = [float(f"{r:.3g}") for r in (min(lr / 10, 10 * usual), min(lr / 100, usual))]
     layout, rows, trials = job.load(), job.proof_rows(), {}
     try:
         for rate in (lr, *rates):
@@ -132,4 +157,5 @@ def cause_of(symptom: Finding, job: Job) -> Finding:
                 trials[rate] = [layout.step(rows, rate)().loss for _ in range(TRIAL_STEPS + 1)]
     finally:
         layout.close()
-    return curve.blame_rate(symptom, lr, trials) or symptom
+    unconfirmed = curve.reckless(lr, symptom) if lr >= curve.RECKLESS_RATE else symptom
+    return curve.blame_rate(symptom, lr, trials) or unconfirmed

@@ -60,6 +60,8 @@ class Loop:
         job, losses = self._job, self._run.eval_losses
         if self._evaluation_is_due():
             self._evaluate()
+        if self.step == 0:
+            self._guard.begin()
         self._observer.started(job.schedule.steps, self.step)
         self._clock = time.perf_counter()
         self._save_at = self._clock + SECONDS_BETWEEN_SAVES

@@ -34,11 +34,13 @@ def proof_rows(rows: Sequence[Row], length: int, special_ids: list[int], pools: 
         ids = row.ids[: row.target_positions[-1] + 1]
         if len(ids) > length:
             ids = np.concatenate([ids[: length // 4], ids[length // 4 - length :]])
-        lead = np.resize(ids[:-1], max(0, SHORTEST - len(ids)))
+        lead = np.arange(3, 3 + SHORTEST - len(ids), dtype=np.int32)
         pieces.append((np.concatenate([lead, ids]), row.number))
         length -= length // 4  # so that the plain path has to pad
     (first, number), (second, _) = pieces
-    fork = [first[: len(first) // 2], np.array(special_ids, np.int32), second[len(second) // 2 :]]
+    half = max(len(first), len(second)) // 2
+    specials = np.array(special_ids[: half // 2], np.int32)
+    fork = [first[: min(half, len(first) - 1)], specials, second[len(specials) - half :]]
     pieces.append((np.concatenate(fork), number))
     return [
         Row(ids, np.arange(len(ids)) >= (len(ids) - 1 if pools else len(ids) // 3), number)

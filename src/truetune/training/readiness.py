@@ -26,7 +26,7 @@ from truetune.training.data_proof import describe, prove_data
 from truetune.training.journal import Journal
 from truetune.training.launcher import arrangement
 from truetune.training.launcher.remote import Remote
-from truetune.training.path_proof import NotFinite, choose_path, proof_rows
+from truetune.training.path_proof import SHORTEST, NotFinite, choose_path, proof_rows
 from truetune.training.schedule import Schedule, plan_schedule
 
 STEPS_LOOKED_AT = 200
@@ -59,7 +59,7 @@ class Job:
 
     @property
     def longest(self) -> int:
-        return max(self.prepared.train.longest, self.prepared.eval.longest)
+        return max(self.prepared.train.longest, self.prepared.eval.longest, SHORTEST)
 
     def proof_rows(self, device: str | None = None) -> list[Row]:
         length = PROOF_ROW_LENGTH[device or self.options.device or "cpu"]
@@ -116,6 +116,7 @@ def plan_job(model: str, data: object, options: Options, journal: Journal) -> Jo
     journal.observer.sampled(prepared.show(train.take([0])[0]))
     journal.require(prove_data(prepared))
     journal.proved("every row has targets and fits")
+    journal.record(remedies.idle_options(options))
     method = f"an adapter of rank {options.rank}" if options.method == "lora" else "all weights"
     journal.chose(
         [*prepared.choices, Choice("method", options.method, f"trains {method}"), *timing]

@@ -1,11 +1,14 @@
 """Settings left on auto start at their best, and give way one at a time if the job cannot run."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from truetune.engine import quantization
 from truetune.findings import Finding, UsageError
-from truetune.options import Options
+from truetune.options import Options, flag
 from truetune.progress import Choice
+
+LORA_OPTIONS = ("rank", "alpha", "dropout", "target_modules", "dora", "rslora")
 
 
 def first_choices(asked: Options, quantised_as: str | None) -> list[Choice]:
@@ -36,6 +39,18 @@ def first_choices(asked: Options, quantised_as: str | None) -> list[Choice]:
     elif asked.optimizer == "adamw-8bit" and not asked.precision:
         choices.append(Choice("precision", "bf16", "the weights are bf16, rounded stochastically"))
     return choices
+
+
+def idle_options(asked: Options) -> Iterator[Finding]:
+    """LoRA's settings, where no new adapter is made."""
+    given = [flag(name) for name in LORA_OPTIONS if getattr(asked, name) != getattr(Options, name)]
+    if given and (asked.method == "full" or asked.adapter):
+        yield Finding(
+            code="option-unused",
+            severity="warning",
+            message=f"{', '.join(given)} can only shape a new adapter, and this run makes none.",
+            fix="Leave them out, or use --method lora without --adapter.",
+        )
 
 
 def remedy(asked: Options, tried: Options, finding: Finding) -> list[Choice]:

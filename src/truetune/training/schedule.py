@@ -79,7 +79,7 @@ def plan_schedule(
         if classifier and more > wanted:
             wanted, why = more, "a classifier's new head needs several passes"
         epochs = settle("epochs", wanted, why)
-    whole_steps = math.ceil(round(epochs * per_epoch, 6))
+    whole_steps = math.ceil(round(min(epochs, 1e9) * per_epoch, 6))
     steps = int(settle("steps", max(1, whole_steps), f"{per_epoch:,} in an epoch"))
     kind = "LoRA" if options.method == "lora" else "a full fine-tune"
     if encoder:
