@@ -38,4 +38,5 @@ demo: $(filter .venv/%,$(BIN).core)
 
 .venv/bin/.dev: pyproject.toml constraints.txt | .venv/bin/python
 	$(INSTALL) -e '.[dev]'
+	$(INSTALL) --no-deps keras-hub  # its own list would bring in TensorFlow
 	touch $@ .venv/bin/.core

@@ -18,6 +18,8 @@ from truetune.doctor.session import Watch
 from truetune.findings import UsageError
 
 ADAPTERS = {
+    "keras": "truetune.doctor.adapters.keras_fit",
+    "jax": "truetune.doctor.adapters.jax_step",
     "transformers.trainer": "truetune.doctor.adapters.trainer",
     "torch": "truetune.doctor.adapters.pytorch",
 }
@@ -32,6 +34,6 @@ def attach(watch: Watch, *objects: Any, **details: Any) -> Any:
                 return attached
     given = ", ".join(type(each).__name__ for each in objects) or "nothing"
     raise UsageError(
-        f"Cannot watch {given}. Give a Trainer, or a PyTorch model and its optimiser, or run the "
-        "script with `truetune watch`."
+        f"Cannot watch {given}. Give a Trainer, a PyTorch model and its optimiser, a Keras model "
+        "or a jitted JAX step, or run the script with `truetune watch`."
     )

@@ -1,0 +1,251 @@
+"""The adapter for Keras 3 `fit`. A callback sees no batch, so it wraps the step function."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import keras
+import numpy as np
+
+from truetune.doctor.adapters.arrays import LAG
+from truetune.doctor.adapters.keras_backends import Backend, backend_of
+from truetune.doctor.adapters.keras_subject import KerasSubject
+from truetune.doctor.adapters.keras_updates import Samples, Updates
+from truetune.doctor.adapters.keras_words import diluted
+from truetune.doctor.checks.labels import targets_in
+from truetune.doctor.evidence import Batch, Ending, Step, Unable
+from truetune.doctor.session import Watch
+from truetune.findings import Stopped
+
+MOST_TESTED = 256
+"""Batches of an evaluation whose rows are compared with the training rows."""
+NOTABLE_DILUTION = 1.25
+
+
+def install(watch: Watch) -> None:
+    Hooks(watch, only=None, tokenizer=None)
+
+
+def attach(watch: Watch, *objects: Any, tokenizer: Any = None, **others: Any) -> Watch | None:
+    if len(objects) != 1 or not isinstance(objects[0], keras.Model):
+        return None
+    Hooks(watch, objects[0], tokenizer)
+    return watch
+
+
+class Hooks:
+    """They are on the class, so that the model saves and pickles as it would unwatched."""
+
+    def __init__(self, watch: Watch, only: Any, tokenizer: Any) -> None:
+        self._watch, self._only, self._tokenizer = watch, only, tokenizer
+        self._fit: Fit | None = None
+        watch.patch(keras.Model, "fit", self._wrap)
+        watch.on_close(self._end)
+
+    def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(original)
+
+        @wraps(original)
+        def fit(model: Any, *args: Any, **options: Any) -> Any:
+            wanted = self._only is None or model is self._only
+            if not (wanted and model.compiled) or (self._fit and self._fit.running):
+                return original(model, *args, **options)
+            if not (self._fit and self._fit.carries_on(model)):
+                self._end()
+                self._fit = Fit(self._watch, model, self._tokenizer)
+            call = signature.bind(model, *args, **options)
+            given = call.arguments
+            if isinstance(given.get("callbacks"), keras.callbacks.CallbackList):
+                self._watch.not_checked("The Keras model", "its callbacks are not a plain list")
+                return original(model, *args, **options)
+            given["callbacks"] = [self._fit, *keras.tree.flatten(given.get("callbacks") or [])]
+            arrays = all(hasattr(each, "shape") for each in keras.tree.flatten(given.get("x")))
+            with self._fit.watching(shuffled=arrays and given.get("shuffle", True) is True):
+                return original(*call.args, **call.kwargs)
+
+        return fit
+
+    def _end(self) -> None:
+        if self._fit:
+            self._fit.finish(last=True)
+
+
+@dataclass
+class Taken:
+    """A batch that went through a step. Its figures are still on the device."""
+
+    data: Any
+    clock: tuple[Any, Any]
+    started: float
+    scored: Any = None
+    before: Samples | None = None
+    after: Samples | None = None
+    summed_loss: Any = None
+
+
+class Fit(keras.callbacks.Callback):
+    """One model with one optimiser, through any number of calls of `fit`."""
+
+    def __init__(self, watch: Watch, model: Any, tokenizer: Any) -> None:
+        super().__init__()
+        self._watch, self._watched, self._tokenizer = watch, model, tokenizer
+        self._optimizer = model.optimizer
+        self._undo = ExitStack()
+        self._backend: Backend | None = None
+        self._subject: KerasSubject | None = None
+        self._pending: list[Taken] = []
+        self._tested: list[Any] = []
+        self._number = len(watch.run.metrics)
+        """Of the last step that the doctor has heard of."""
+        self.running = self._failed = self._shuffled = self._whole = self._told = False
+
+    def carries_on(self, model: Any) -> bool:
+        return model is self._watched and model.optimizer is self._optimizer
+
+    @contextmanager
+    def watching(self, shuffled: bool) -> Iterator[None]:
+        self.running, self._shuffled, self._whole = True, shuffled, False
+        try:
+            with self._undo:
+                yield
+            self._whole = not self._watched.stop_training
+        finally:
+            self.running = False
+            try:
+                self.finish(last=False)
+            finally:
+                self._watch.report()
+
+    def finish(self, last: bool) -> None:
+        """The schedule is judged last, since `fit` may be called again."""
+        with self._guarded():
+            if self._subject and not self._failed:
+                self._report()
+                left = [self._subject.batch(taken.data) for taken in self._pending]
+                self._doctor.finish(Ending(complete=last and self._whole, unfinished=left))
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        with self._guarded():
+            self._backend = self._backend or backend_of(self._watched)
+            self._wrap("train_function", self._backend.watched_training)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        with self._guarded():
+            if self._backend and self._subject and not self._failed:
+                self._report()
+                self._wrap("test_function", self._backend.watched_testing)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        tested, self._tested = self._tested, []
+        with self._guarded():
+            if self._subject and tested and not self._failed:
+                batches = [self._subject.batch(data) for data in tested]
+                dilution = _mean_over_targets([*map(self._subject.dilution, batches)], batches)
+                self._doctor.evaluated(batches, float(logs["loss"]) * dilution)
+
+    def before(self, data: Any) -> None:
+        with self._guarded():
+            if self._failed or not self._backend:
+                return
+            if self._subject is None:
+                self._updates = Updates(self._backend)
+                self._subject = KerasSubject(self._backend, data, self._tokenizer, self._shuffled)
+                self._doctor = self._watch.examine(self._subject)
+            each = self._updates.batches_per_step
+            # Not after the step: on JAX, `Stopped` would then leave the model without weights.
+            if self._pending and (self._pending[-1].after or len(self._pending) >= LAG * each):
+                self._report()
+            taken = Taken(data, self._updates.clock(), time.perf_counter())
+            steps, place = divmod(len(self._pending), each)
+            if self._doctor.wants_detail(self._number + steps + 1):
+                taken.scored = self._subject.score(data)
+                taken.before = self._pending[-1].before if place else self._updates.samples()
+            self._pending.append(taken)
+
+    def after(self, summed_loss: Any) -> None:
+        with self._guarded():
+            if not self._failed:
+                taken = self._pending[-1]
+                taken.summed_loss = summed_loss
+                if taken.before and not len(self._pending) % self._updates.batches_per_step:
+                    taken.after = self._updates.samples()
+
+    def tested(self, data: Any) -> Any:
+        if len(self._tested) < MOST_TESTED:
+            self._tested.append(data)
+        return data
+
+    def _wrap(self, name: str, wrap: Callable[[Any, "Fit"], Any]) -> None:
+        """Until `fit` returns."""
+        model = self._watched
+        original = getattr(model, name)
+        if getattr(original, "watched_by", None) is self:
+            return
+        wrapped = wrap(original, self)
+        wrapped.watched_by = self
+        setattr(model, name, wrapped)
+
+        @self._undo.callback
+        def unwrap() -> None:
+            if getattr(model, name) is wrapped:  # or else the model was compiled anew
+                setattr(model, name, original)
+
+    def _report(self) -> None:
+        each = self._updates.batches_per_step
+        while len(self._pending) >= each and self._pending[each - 1].summed_loss is not None:
+            group, self._pending = self._pending[:each], self._pending[each:]
+            self._number += 1
+            self._doctor.stepped(self._step(group))
+
+    def _step(self, group: list[Taken]) -> Step:
+        assert self._subject is not None
+        batches = [self._subject.batch(taken.data, taken.scored) for taken in group]
+        dilutions = [self._subject.dilution(batch) for batch in batches]
+        rows = [next(len(x) for x in keras.tree.flatten(t.data) if x is not None) for t in group]
+        losses = [
+            float(t.summed_loss) / n * d for t, n, d in zip(group, rows, dilutions, strict=True)
+        ]
+        if max(dilutions) > NOTABLE_DILUTION and not self._told:
+            self._told = True
+            self._watch.found(diluted(max(dilutions)))
+        last = group[-1]
+        lr, taken_before = float(last.clock[0]), int(last.clock[1])
+        following = self._pending[0] if self._pending else None
+        taken = int((following.clock if following else self._updates.clock())[1])
+        skipped = taken == taken_before
+        tensors = None
+        if last.before and last.after and not skipped:
+            tensors = self._updates.tensors(last.before, last.after, lr, taken)
+        return Step(
+            number=self._number,
+            batches=batches,
+            loss=_mean_over_targets(losses, batches),
+            lr=lr,
+            seconds=(following.started if following else time.perf_counter()) - group[0].started,
+            skipped=skipped,
+            tensors=tensors,
+        )
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """After a fault of its own the adapter has lost count, so it stands aside for good."""
+        with self._watch.shield():
+            try:
+                yield
+            except Stopped:
+                raise
+            except Unable as reason:
+                self._failed = True
+                self._watch.not_checked("The Keras model", str(reason))
+            except Exception:
+                self._failed = True
+                raise
+
+
+def _mean_over_targets(values: list[float], batches: list[Batch]) -> float:
+    targets = [targets_in(batch) for batch in batches]
+    return float(np.average(values, weights=targets if any(targets) else None))

@@ -1,0 +1,109 @@
+"""Prints what the doctor makes of the JAX runs named as arguments."""
+
+import json
+import sys
+from dataclasses import asdict
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax_instructions import OPTIMIZER, data, initial, loss_of, step_of, train
+
+import truetune
+from truetune.progress import Observer
+
+
+def bytes_of(params):
+    return b"".join(leaf.tobytes() for leaf in jax.tree.leaves(params)).hex()
+
+
+@cache
+def compiled(optimizer):
+    return jax.jit(step_of(optimizer), donate_argnums=(0, 1))
+
+
+def watched(step, run):
+    with truetune.watch(step, observer=Observer()) as wrapped:
+        params = run(wrapped)
+    return {
+        "findings": [asdict(finding) for finding in wrapped.findings],
+        "losses": [each.loss for each in wrapped.run.metrics],
+        "rates": [each.lr for each in wrapped.run.metrics],
+        "weights": bytes_of(params),
+    }
+
+
+def plain(optimizer, dtype=jnp.bfloat16, *, shuffle=True, seed=0):
+    batches = data(shuffle, seed)
+    return watched(compiled(optimizer), lambda step: train(step, optimizer, batches, dtype))
+
+
+def in_order():
+    return plain(OPTIMIZER, shuffle=False)
+
+
+def shuffled():
+    alone = train(compiled(OPTIMIZER), OPTIMIZER, data(shuffle=True))
+    return plain(OPTIMIZER) | {"alone": {"weights": bytes_of(alone)}}
+
+
+def other_seed():
+    return plain(OPTIMIZER, seed=1)
+
+
+def accumulated():
+    return plain(optax.MultiSteps(optax.adam(3e-2), 4), jnp.float32)
+
+
+def partly_frozen():
+    roles = {"embed": "frozen", "qkv": "frozen", "head": "trained"}
+    parts = {"frozen": optax.set_to_zero(), "trained": optax.sgd(1.0)}
+    return plain(optax.multi_transform(parts, roles), jnp.float32)
+
+
+class State(NamedTuple):
+    params: Any
+    opt_state: Any
+
+
+def with_a_state():
+    """In the shape of Flax's TrainState, with a random key, a static argument and metrics."""
+    optimizer = optax.inject_hyperparams(optax.adamw)(1e-2)
+
+    def step(key, state, batch, scale):
+        loss, gradients = jax.value_and_grad(loss_of)(state.params, batch)
+        updates, opt_state = optimizer.update(gradients, state.opt_state, state.params)
+        metrics = {"accuracy": 1 / loss, "loss": scale * loss}
+        return metrics, State(optax.apply_updates(state.params, updates), opt_state), key
+
+    def run(step):
+        state = State(params := initial(jnp.float32), optimizer.init(params))
+        for batch in data(shuffle=True):
+            _, state, _ = step(jax.random.key(0), state, batch, scale=1)
+        return state.params
+
+    return watched(jax.jit(step, static_argnames="scale"), run)
+
+
+def updates_round_away():
+    return plain(optax.adamw(1e-5))
+
+
+def result_thrown_away():
+    def run(step):
+        opt_state = OPTIMIZER.init(initial(jnp.bfloat16))
+        for batch in data(shuffle=True):
+            params, opt_state, _ = step(initial(jnp.bfloat16), opt_state, batch)
+        return params
+
+    return watched(compiled(OPTIMIZER), run)
+
+
+def no_step():
+    return watched(jax.jit(jnp.sin), lambda step: step(jnp.ones(3)))
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: globals()[name]() for name in sys.argv[1:]}))
