@@ -37,7 +37,7 @@ def on_one_cpu(llama, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(("split", "method"), [(1, "full"), (2, "lora"), (8, "full")])
+@pytest.mark.parametrize(("split", "method"), [(1, "full"), (2, "full"), (8, "lora")])
 def test_each_mesh_gives_the_losses_and_weights_of_one_cpu(
     llama, tmp_path, on_one_cpu, caplog, split, method
 ):

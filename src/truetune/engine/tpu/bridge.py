@@ -51,6 +51,7 @@ class Bridge(Environment):
         self.override_op_definition(F.linear, self.for_torch(self._linear))
         self.override_op_definition(torch.addmm, self.for_torch(self._addmm))
         self.override_op_definition(F.dropout, self.for_torch(self.dropout))
+        self.override_op_definition(F.embedding, self.for_torch(_embedding))
         self.override_op_definition(torch.Tensor.unbind, self.for_torch(_unbind))  # it has none
 
     def _should_use_torchax_tensor(self, device: Any) -> bool:
@@ -80,6 +81,16 @@ class Bridge(Environment):
     def _addmm(self, bias: Array | None, x: Array, weight: Array) -> Array:
         product = x.astype(self.dtype) @ weight.astype(self.dtype)
         return product if bias is None else product + bias.astype(self.dtype)
+
+
+def _embedding(
+    input: Array, weight: Array, padding_idx: int | None = None, *_: Any, **__: Any
+) -> Array:
+    """torchax clears the padding row's gradient by index, which XLA gets wrong on a split table."""
+    rows = weight[input]
+    if padding_idx is None:
+        return rows
+    return jnp.where(input[..., None] == padding_idx, jax.lax.stop_gradient(rows), rows)
 
 
 def _unbind(x: Array, dim: int = 0) -> tuple[Array, ...]:

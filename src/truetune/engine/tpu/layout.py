@@ -162,10 +162,14 @@ class JaxMesh(OneDevice):
         if reading != "chosen":
             self._catch_up()
             return super().measure(rows, reading, gradients)
-        values, owners = self._start(rows, PROOF_WEIGHT, dropout=False)()
+        values, owners = self._start(rows, 0, dropout=False)()
         losses = values[np.argsort(owners, kind="stable")]
         if not gradients:
             return Measurement(losses, {})
+        # Each shape is a program of its own, and XLA may partition any one of them wrongly.
+        every_way, times = self._dealer.dealt_every_way(rows)
+        for at, trees in enumerate(every_way):
+            self._programs.run(trees, self._dealer.shares, PROOF_WEIGHT / times, at == 0, None)
         self._programs.download_gradients()
         return Measurement(losses, self._projected_gradients())
 

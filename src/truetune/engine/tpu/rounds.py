@@ -71,9 +71,7 @@ class Dealer:
         """Each round, with the index of the row behind each of its targets."""
         if not (branches := walk(rows)):
             return
-        longest = _longest(branches)
-        fitting = [nodes for nodes in self.shapes if nodes >= longest] or [aligned(longest)]
-        nodes = min(reversed(fitting), key=lambda nodes: nodes * self._rounds(branches, nodes))
+        nodes = min(self._fitting(branches)[::-1], key=lambda n: n * self._rounds(branches, n))
         parts = self._cut(branches, nodes)
         for start in range(0, len(parts), self.width):
             trees = [self._padded(Tree.grow(part), nodes) for part in parts[start:][: self.width]]
@@ -82,6 +80,16 @@ class Dealer:
             trees += [idle] * (self.width - len(trees))
             stacks = ([getattr(tree, name) for tree in trees] for name in Trees._fields)
             yield Trees(*(np.array(stack, np.int32) for stack in stacks)), owners
+
+    def dealt_every_way(self, rows: Sequence[Row]) -> tuple[list[Trees], int]:
+        """The rows in each shape that holds them, from each end of the mesh; and how many times."""
+        shapes = self._fitting(walk(rows))
+        rounds = [trees for n in shapes for trees, _ in replace(self, shapes=[n]).deal(rows)]
+        return [*rounds, *(Trees(*(x[::-1] for x in trees)) for trees in rounds)], 2 * len(shapes)
+
+    def _fitting(self, branches: Sequence[Branch]) -> list[int]:
+        longest = _longest(branches)
+        return [nodes for nodes in self.shapes if nodes >= longest] or [aligned(longest)]
 
     def _cut(self, branches: Sequence[Branch], nodes: int) -> list[Sequence[Branch]]:
         if self.shares:
