@@ -1,15 +1,14 @@
 import gc
-import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+import tiny
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # runs the CUDA kernels' own source on the CPU
 torch.set_num_threads(1)  # tiny tensors are slower on several
 
 
@@ -31,8 +30,6 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    import tiny  # it imports Triton, which must first be told to interpret
-
     return tiny.save(tmp_path_factory.mktemp("llama"))
 
 

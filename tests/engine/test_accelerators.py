@@ -1,34 +1,50 @@
-"""The CUDA path on a CPU: interpreted kernels, the compiler's tracing, and graphs that re-run."""
+"""The CUDA path on a CPU: flash attention's twin, the compiler's tracing, graphs that re-run."""
+
+from functools import partial
 
 import pytest
 import torch
 
+import flash_twin
 from engine_kit import assert_same_step, chats, fast_path, path_step, row, subject, true_step
+from truetune.data.sharing import walk
 from truetune.engine import graphs, layers
-from truetune.engine.memory import Plan
+from truetune.engine.memory import Plan, kept_for_backward
 from truetune.engine.paths import Workload
-
-pytestmark = [
-    pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the real thing"),
-    # The interpreter also computes the rows past a tensor's end, which are never stored.
-    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),
-]
-pytest.importorskip("triton")
+from truetune.engine.tree import Size
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("llama", {"head_dim": 24}),
-        ("gemma2", {"sliding_window": 140}),
-        ("gpt_oss", {}),
-    ],
-)
-def test_the_triton_kernels(family, changes):
-    model, found = subject(family, "full", num_attention_heads=2, num_key_value_heads=1, **changes)
-    rows = [*chats(3, prompt=200, turn=30), row([5, 6, 7])]
+@pytest.fixture(autouse=True)
+def flash_on_the_cpu():
+    with flash_twin.installed():
+        yield
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "gpt2"])
+def test_flash_attention_over_branches(family):
+    model, found = subject(family, "full")
+    rows = [*chats(), *chats(2), row([5, 6, 7, 8]), row([5, 6, 7])]
     true = true_step(model, rows)
-    assert_same_step(path_step(fast_path(model, found, tiled=True), rows), true)
+    assert_same_step(path_step(fast_path(model, found, flash=True), rows), true)
+
+
+def test_flash_attention_keeps_no_gathered_keys():
+    path = fast_path(*subject(), flash=True)
+    size, weights = Size(32, targets=1, reread=0, branches=1), list(path.model.parameters())
+    kept = []
+    for each in (size, size._replace(reread=3000)):
+        with path._installed(compiled=False):
+            kept.append(kept_for_backward(partial(path._hidden, path._filler(each), each), weights))
+    assert kept[1] - kept[0] == 3000 * 8  # their indices
+
+
+def test_gathered_keys_count_in_the_memory_plan():
+    path, step = fast_path(*subject(), flash=True), chats(60, prompt=300, turn=2)
+    passes = []
+    for budget in (2**30, 2**24):
+        path.prepare(Workload([step], 1, longest=310), budget, state_bytes=0)
+        passes.append((path.plan.tokens >= Size.of(walk(step)).nodes, path.passes(step) > 1))
+    assert passes == [(True, False), (True, True)]
 
 
 @pytest.fixture
@@ -39,7 +55,7 @@ def replaying(monkeypatch):
 
 
 def test_padded_shapes_serve_planned_and_unplanned_steps(replaying):
-    path = fast_path(*subject(), graphed=True)
+    path = fast_path(*subject(), flash=True, graphed=True)
     planned = [chats(1 + seed, seed) for seed in range(20)]
     path.prepare(Workload(planned, 20, longest=100), budget=2**30, state_bytes=0)
     assert 1 < len(path.shapes) <= 8
@@ -60,8 +76,9 @@ def test_one_compilation_serves_every_layer_and_size(monkeypatch, method):
         layers, "compiled", lambda f: torch.compile(f, backend=backend, fullgraph=True)
     )
     model, found = subject("qwen2", method, num_hidden_layers=3, num_attention_heads=2)
-    path = fast_path(model, found, tiled=True, compiled=True)
-    for count, checkpointed in [(3, 0), (9, 2)]:
+    path = fast_path(model, found, flash=True, compiled=True)
+    path.prepare(Workload([chats(9)], 1, longest=50), budget=2**30, state_bytes=0)
+    for count, checkpointed in [(3, 0), (1, 0), (9, 2)]:
         path.plan = Plan(1000, checkpointed)
         assert_same_step(path_step(path, chats(count)), true_step(model, chats(count)))
     assert len(compiled) == 2  # a layer, and the cross-entropy

@@ -31,7 +31,7 @@ def on_card(family, method, precision, **changes):
     [
         ("llama", "lora", "bf16", {}, True),
         ("qwen2", "full", "bf16", {}, True),
-        ("gemma2", "lora", "bf16", {"head_dim": 256, "sliding_window": 200}, True),
+        ("gemma3_text", "lora", "bf16", {"head_dim": 256, "sliding_window": 200}, True),
         ("phi3", "lora", "fp16", {"hidden_size": 384}, False),
         ("gpt2", "lora", "bf16", {"num_attention_heads": 8}, False),
         ("gpt_oss", "full", "bf16", {"head_dim": 64, "num_experts_per_tok": 4}, False),
@@ -43,10 +43,10 @@ def test_16_bit_gradients_are_as_close_to_float32_as_plain_ones(
     model, found, machine = on_card(family, method, precision, **changes)
     steps = [chats(count, count, prompt=300, turn=80) for count in (2, 5, 9)]
     reference = copy.deepcopy(model)
-    reference.set_attn_implementation(
-        "eager" if found.attention_capped or family == "gpt_oss" else "sdpa"
+    reference.set_attn_implementation("eager" if found.attention_sinks else "sdpa")
+    path = fast_path(
+        model, found, machine, flash=family != "gpt_oss", compiled=tuned, graphed=tuned
     )
-    path = fast_path(model, found, machine, tiled=True, compiled=tuned, graphed=tuned)
     path.prepare(Workload(steps, 3, longest=1000), budget=2**33, state_bytes=0)
     assert bool(path.shapes) == tuned
     for rows in [*steps, chats(20, prompt=100, turn=80)]:
@@ -73,7 +73,7 @@ def test_float32_is_exact_by_sdpa(family):
         ("llama", {}, "CUDA graphs"),
         ("llama", {"precision": "fp16", "dropout": 0.1}, "CUDA graphs"),
         ("llama", {"method": "full", "max_memory": "330MiB", "batch_size": 64}, "CUDA graphs"),
-        ("qwen3_moe", {"method": "full"}, "Triton"),
+        ("qwen3_moe", {"method": "full"}, "flash"),
     ],
 )
 def test_a_run_follows_the_plain_path(tmp_path, family, options, uses):

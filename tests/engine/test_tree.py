@@ -27,7 +27,7 @@ def test_each_distinct_prefix_is_one_node_with_its_ancestors_before_it(rows):
 def test_rows_are_trimmed_before_they_are_sorted():
     # Untrimmed, the short row would sort between the other two and part them.
     rows = [row([5, 6, 7, 3, 9]), row([5, 6, 7, 4, 9], ".T..."), row([5, 6, 7, 5, 9])]
-    assert Tree.grow(walk(rows)).size.nodes == 5
+    assert len(Tree.grow(walk(rows)).tokens) == 5
 
 
 def test_the_share_saved_counts_every_token_of_the_rows():
@@ -39,21 +39,20 @@ def test_micro_batches_keep_to_their_limit_and_lose_no_row(rows, nodes, targets)
     branches = walk(rows)
     parts = list(cut(branches, Size(nodes, targets), enough=1000))
     assert [branch for part in parts for branch in part] == branches
-    assert all(Size(nodes, targets).holds(Tree.grow(part).size) for part in parts)
+    assert all(len(Tree.grow(part).tokens) == Size.of(part).nodes for part in parts)
+    assert all(Size(nodes, targets).holds(Size.of(part)) for part in parts)
 
 
 def test_a_long_shared_prefix_is_not_cut_for_speed():
     assert len(list(cut(walk(chats(30, prompt=200)), Size(10_000, 10_000), enough=100))) == 1
 
 
-@given(
-    st.lists(st.builds(Size, st.integers(1, 9000), st.integers(1, 9000)), min_size=1, max_size=60)
-)
+@given(st.lists(st.builds(Size, *[st.integers(1, 9000)] * 4), min_size=1, max_size=60))
 def test_at_most_eight_shapes_hold_every_size_and_any_row(sizes):
     shapes = choose_shapes(sizes, longest=700)
     assert len(shapes) <= 8
     assert all(any(shape.holds(size) for shape in shapes) for size in sizes)
-    assert all(shapes[-1].holds(size) for size in [*shapes, Size(700, 700)])
+    assert all(shapes[-1].holds(size) for size in [*shapes, Size(700, 700, 0, 1)])
 
 
 def test_shapes_go_where_the_sizes_are():

@@ -9,26 +9,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from truetune.engine import tiled_attention
+from truetune.engine import flash
 
 # transformers treats any name with "flash" in it as its own.
 NAME = "truetune_tree"
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """A tree as the Triton kernels read it."""
-
-    ends: Tensor
-    positions: Tensor
-    tables: dict[int, list[Tensor]]
-    """By window."""
-
-    @classmethod
-    def of(cls, ends: Tensor, positions: Tensor, windows: set[int], head_dim: int) -> "Tiles":
-        ends, positions = ends.int(), positions.int()
-        tables = {w: tiled_attention.tile_tables(ends, positions, w, head_dim) for w in windows}
-        return cls(ends, positions, tables)
 
 
 @dataclass(frozen=True)
@@ -56,7 +40,7 @@ def tree_attention(
     value: Tensor,
     mask: None,
     *,
-    tree: Tiles | Blocks,
+    tree: flash.Segments | Blocks,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -67,12 +51,11 @@ def tree_attention(
     """A registered function gets no mask, so the window, the cap and the sinks are applied here."""
     # Rotary embeddings in float32 leave queries and keys wider than the values.
     q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    rule = (scaling or q.shape[-1] ** -0.5, float(softcap or 0), sliding_window or 0)
-    if isinstance(tree, Tiles):
-        tables = tree.tables[sliding_window or 0]
-        out = tiled_attention.attend(q, k, v, s_aux, tree.ends, tree.positions, tables, *rule)[0]
+    scale, window = scaling or q.shape[-1] ** -0.5, sliding_window or 0
+    if isinstance(tree, flash.Segments):
+        out = flash.attend(q, k, v, tree, scale, window)
     else:
-        out = _by_blocks(q, k, v, s_aux, tree, dropout, *rule)
+        out = _by_blocks(q, k, v, s_aux, tree, dropout, scale, softcap or 0, window)
     return out[None], None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from truetune.data.rows import Row
 from truetune.data.sharing import Branch, walk
-from truetune.engine import attention, graphs, layers, memory
+from truetune.engine import attention, flash, graphs, layers, memory
 from truetune.engine.folding import Folding
 from truetune.engine.head import LogitTransform, chunked_losses, cross_entropy
 from truetune.engine.machine import Machine
@@ -21,19 +21,19 @@ from truetune.engine.paths import Losses, Path, Workload, filler_row
 from truetune.engine.products import onednn_stand_ins, uses_onednn
 from truetune.engine.survey import Survey
 from truetune.engine.trainable import trained
-from truetune.engine.tree import Size, Tree, cut
+from truetune.engine.tree import UNLIMITED, Size, Tree, cut
 from truetune.progress import Choice
 
 # Past this many nodes a micro-batch gains nothing but what its rows share.
 ENOUGH_NODES = {"cpu": 1024, "mps": 4096, "cuda": 32768}
 HEAD_CHUNK = {"cpu": 256, "mps": 1024, "cuda": 4096}
-UNLIMITED = 2**62
+REREAD_SHARE = 0.15
+"""The most of the spare memory that goes to keys that flash attention gathers."""
 
 
 @dataclass(frozen=True)
 class Accelerators:
-    tiled: bool = False
-    """Attention by the Triton kernels."""
+    flash: bool = False
     folding: Folding | None = None
     compiled: bool = False
     graphed: bool = False
@@ -41,7 +41,7 @@ class Accelerators:
     @property
     def name(self) -> str:
         parts = {
-            f"tree attention by {'Triton' if self.tiled else 'SDPA'}": True,
+            f"tree attention by {'flash' if self.flash else 'SDPA'}": True,
             "folded LoRA": self.folding is not None,
             "compiled layers": self.compiled,
             "CUDA graphs": self.graphed,
@@ -56,6 +56,7 @@ class FastPath(Path):
         self.shapes: list[Size] = []
         """Of the CUDA graphs; empty without them."""
         self._graphs: graphs.Graphs | None = None
+        self._longest, self._most_reread = 2, UNLIMITED
         self._trained = list(trained(model).values())
         self._stand_ins = (
             onednn_stand_ins(model) if uses_onednn(machine.device, machine.dtype) else {}
@@ -70,7 +71,7 @@ class FastPath(Path):
         parts = []
         for branches in self._micro_batches(rows):
             tree = Tree.grow(branches)
-            losses = self._replayed(tree, weight) if replay else self._direct(tree, weight)
+            losses = (self._replayed if replay else self._direct)(tree, Size.of(branches), weight)
             parts.append((losses[: len(tree.owners)], tree.owners))
         return Losses.join(parts, self.machine.device)
 
@@ -79,8 +80,9 @@ class FastPath(Path):
 
     def prepare(self, workload: Workload, budget: int, state_bytes: int) -> None:
         self.release()
-        self.shapes, self.plan = [], memory.Plan(UNLIMITED)
-        wanted = max(size.nodes for size in self._sizes(workload))
+        self.shapes, self.plan, self._most_reread = [], memory.Plan(UNLIMITED), UNLIMITED
+        self._longest = workload.longest
+        wanted, _, reread, _ = reduce(Size.cover, self._sizes(workload))
         if self.using.compiled:
             # Kernels are tuned to the first size that they meet. Nothing is kept from this pass.
             with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda x: x):
@@ -88,6 +90,12 @@ class FastPath(Path):
         width = self.machine.dtype.itemsize
         head = self.found.outputs * (2 * width if self.using.compiled else 2 * width + 12)
         costs = self._costs(state_bytes, token=0, head=head)
+        if self.using.flash:
+            # In the backward pass: a key, a value, and their gradients for each query head.
+            each = 6 * costs.layer_input
+            spare = max(0, budget - costs.fixed)
+            self._most_reread = min(2 * reread + workload.longest, int(REREAD_SHARE * spare / each))
+            costs = replace(costs, fixed=costs.fixed + int(min(reread, self._most_reread) * each))
         longest, chunk = workload.longest, HEAD_CHUNK[self.machine.device.type]
         self.plan = memory.plan(costs, budget, longest, wanted, min(chunk, max(wanted, longest)))
         if self.machine.device.type == "cuda" or self.using.graphed:
@@ -104,7 +112,7 @@ class FastPath(Path):
         self._graphs = None
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Branch]]:
-        limit = self.shapes[-1] if self.shapes else Size(self.plan.tokens, UNLIMITED)
+        limit = self.shapes[-1] if self.shapes else Size(self.plan.tokens, reread=self._most_reread)
         return cut(walk(rows), limit, ENOUGH_NODES[self.machine.device.type])
 
     def _sizes(self, workload: Workload) -> list[Size]:
@@ -112,7 +120,7 @@ class FastPath(Path):
 
     def _try_largest(self, shapes: list[Size]) -> None:
         """Runs the largest micro-batch for real, which also warms everything up for capture."""
-        largest = Size(graphs.aligned(Size(self.plan.tokens, 0)).nodes, shapes[-1].targets)
+        largest = graphs.aligned(shapes[-1]._replace(nodes=self.plan.tokens))
         zero = torch.zeros((), device=self.machine.device)
         self._work(self._filler(largest), largest, zero)
         if self.using.graphed:
@@ -123,37 +131,38 @@ class FastPath(Path):
                 self.shapes = shapes
                 self._graphs = graphs.Graphs(self._work, fillers)
 
-    def _replayed(self, tree: Tree, weight: Tensor | None) -> Tensor:
+    def _replayed(self, tree: Tree, size: Size, weight: Tensor | None) -> Tensor:
         if self._graphs is None:
             self._graphs = graphs.Graphs(self._work, {s: self._filler(s) for s in self.shapes})
-        shape = next(shape for shape in self.shapes if shape.holds(tree.size))
+        shape = next(shape for shape in self.shapes if shape.holds(size))
         if weight is None:  # evaluating by replay needs no memory outside the graphs'
             weight = torch.zeros((), device=self.machine.device)
-        return self._graphs.replay(self._packed(tree.padded(shape)), shape, weight)
+        return self._graphs.replay(self._packed(tree, shape), shape, weight)
 
-    def _direct(self, tree: Tree, weight: Tensor | None) -> Tensor:
-        if self.using.tiled:  # the kernels are compiled for aligned sizes
-            tree = tree.padded(graphs.aligned(tree.size))
-        packed = self._packed(tree).to(self.machine.device, non_blocking=True)
-        return self._work(packed, tree.size, weight)
+    def _direct(self, tree: Tree, size: Size, weight: Tensor | None) -> Tensor:
+        self._longest = max(self._longest, int(tree.positions.max()) + 1)
+        packed = self._packed(tree, size).to(self.machine.device, non_blocking=True)
+        return self._work(packed, size, weight)
 
-    def _packed(self, tree: Tree) -> Tensor:
+    def _packed(self, tree: Tree, size: Size) -> Tensor:
         """One tensor, so that a micro-batch is one copy to the device."""
-        arrays = [tree.tokens, tree.positions, tree.ends, tree.sources, tree.targets]
+        full = tree.padded(size)
+        arrays = [full.tokens, full.positions, full.ends, full.sources, full.targets]
+        if self.using.flash:
+            arrays += flash.segment_arrays(tree, size, self._longest)
         packed = torch.from_numpy(np.concatenate(arrays))
         return packed.pin_memory() if self.machine.device.type == "cuda" else packed
 
     def _filler(self, size: Size) -> Tensor:
-        tree = Tree.grow(walk([filler_row(1)])).padded(size)
-        return self._packed(tree).to(self.machine.device)
+        return self._packed(Tree.grow(walk([filler_row(1)])), size).to(self.machine.device)
 
     def _work(self, packed: Tensor, size: Size, weight: Tensor | None) -> Tensor:
         """One micro-batch. Nothing here waits for the device, so a CUDA graph can hold it."""
-        *nodes, sources, targets = packed.split([size.nodes] * 3 + [size.targets] * 2)
+        sources, targets = packed[3 * size.nodes :][: 2 * size.targets].chunk(2)
         learning = weight is not None
         compiled = self.using.compiled and learning
         with self._installed(compiled), torch.set_grad_enabled(learning):
-            hidden = self._hidden(*nodes)[sources]
+            hidden = self._hidden(packed, size)[sources]
             cost = partial(
                 _compiled_cost if compiled else cross_entropy, transform=self.found.logits
             )
@@ -182,13 +191,13 @@ class FastPath(Path):
         ):
             yield
 
-    def _hidden(self, tokens: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
+    def _hidden(self, packed: Tensor, size: Size) -> Tensor:
         """Calls the whole model, as wrappers and hooks expect, and takes what its head is given."""
-        tree: attention.Tiles | attention.Blocks
-        if self.using.tiled:
-            tree = attention.Tiles.of(
-                ends, positions, self.found.windows, max(self.found.head_dims)
-            )
+        tokens, positions, ends = packed[: 3 * size.nodes].chunk(3)
+        tree: flash.Segments | attention.Blocks
+        if self.using.flash:
+            arrays = packed[3 * size.nodes + 2 * size.targets :]
+            tree = flash.Segments.of(arrays, size, self._longest)
         else:
             tree = attention.Blocks.of(ends, positions)
         taken = []
@@ -225,9 +234,9 @@ class FastPath(Path):
         torch._foreach_add_(*zip(*pairs, strict=True))
 
     def _forward_only(self, tokens: int) -> object:
-        size = graphs.aligned(Size(tokens, 1))
+        size = Size(tokens, targets=1, reread=8, branches=1)
         with self._installed(self.using.compiled):
-            return self._hidden(*self._filler(size).split(size.nodes)[:3])
+            return self._hidden(self._filler(size), size)
 
 
 def _compiled_cost(

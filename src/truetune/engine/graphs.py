@@ -12,12 +12,13 @@ from torch import Tensor
 from truetune.engine.tree import Size
 
 MAX_SHAPES = 8
+ALIGNMENT = Size(nodes=16, targets=16, reread=256, branches=4)
 Work = Callable[[Tensor, Size, Tensor], Tensor]
 """From a packed tree, its size and the loss's weight, to each target's loss."""
 
 
-def aligned(size: Size, to: int = 16) -> Size:
-    return Size(*(count + -count % to for count in size))
+def aligned(size: Size) -> Size:
+    return Size(*(count + -count % to for count, to in zip(size, ALIGNMENT, strict=True)))
 
 
 def choose_shapes(sizes: Sequence[Size], longest: int) -> list[Size]:
@@ -33,12 +34,12 @@ def choose_shapes(sizes: Sequence[Size], longest: int) -> list[Size]:
         totals = best[:-1, None] + cost
         starts.append(totals.argmin(0))
         best = np.append(0, totals.min(0))
-    most_targets = list(accumulate((size.targets for size in ordered), max))
+    covers = list(accumulate(ordered, Size.cover))
     shapes, end = [], len(nodes)
     while end:
-        shapes.append(Size(int(nodes[end - 1]), most_targets[below[end] - 1]))
+        shapes.append(covers[below[end] - 1])
         end = starts.pop()[end - 1]
-    for_any_row = aligned(Size(max(shapes[0].nodes, longest), max(shapes[0].targets, longest)))
+    for_any_row = aligned(shapes[0].cover(Size(longest, longest, 1, 1)))
     return sorted({*shapes, for_any_row})
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from truetune.engine.attention import Tiles
+from truetune.engine.flash import Segments
 
 # Padding products needs benchmarks at compile time, and the shapes here are aligned already.
 COMPILER_OPTIONS: dict[str, Any] = {"shape_padding": False}
@@ -44,8 +44,8 @@ def _run_compiled(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -
     for leaf in tree_leaves((hidden, args, kwargs)):
         if isinstance(leaf, Tensor) and leaf.shape[:2] == hidden.shape[:2]:
             vary(leaf, 1)
-        elif isinstance(leaf, Tiles):
-            for tensor in tree_leaves((leaf.ends, leaf.positions, leaf.tables)):
+        elif isinstance(leaf, Segments):
+            for tensor in (leaf.keys, leaf.query_bounds, leaf.key_bounds):
                 vary(tensor, 0)
     return compiled(_run)(layer, hidden, *args, **kwargs)
 

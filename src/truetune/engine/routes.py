@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
-from truetune.engine import tiled_attention
+from truetune.engine import flash
 from truetune.engine.fast import Accelerators
 from truetune.engine.folding import Folding
 from truetune.engine.machine import Machine
@@ -18,21 +19,25 @@ FEWEST_WEIGHTS_TO_COMPILE = 50_000_000
 
 def quick_to_start(model: Any, found: Survey, machine: Machine) -> Iterator[Accelerators]:
     """What costs no set-up time; then nothing but the tree."""
-    tiled = (
-        not found.attention_dropout
+    has_flash = (
+        not (found.attention_dropout or found.attention_capped or found.attention_sinks)
         and len(found.head_dims) == 1
-        and tiled_attention.supports(machine.device, machine.dtype, max(found.head_dims))
+        and flash.supports(machine.device, machine.dtype, max(found.head_dims))
     )
     folding = Folding(model, found.groups)
-    best = Accelerators(tiled=tiled, folding=folding if folding.stand_ins else None)
-    yield from dict.fromkeys([best, replace(best, tiled=False), Accelerators()])
+    best = Accelerators(flash=has_flash, folding=folding if folding.stand_ins else None)
+    yield from dict.fromkeys([best, replace(best, flash=False), Accelerators()])
 
 
 def tuned(using: Accelerators, model: Any, workload: Workload) -> Iterator[Accelerators]:
-    """What a run that is long enough adds to a proved path. Both need the Triton attention."""
-    if using.tiled and workload.step_count >= FEWEST_STEPS_TO_TUNE:
+    """What a run that is long enough adds to a proved path. Both need flash attention."""
+    if using.flash and workload.step_count >= FEWEST_STEPS_TO_TUNE:
         # 8-bit layers look for outliers on the host, which the compiler cannot follow.
         traceable = not getattr(model, "is_loaded_in_8bit", False)
-        if traceable and model.num_parameters() >= FEWEST_WEIGHTS_TO_COMPILE:
+        if (
+            traceable
+            and find_spec("triton")
+            and model.num_parameters() >= FEWEST_WEIGHTS_TO_COMPILE
+        ):
             yield replace(using, compiled=True, graphed=True)
         yield replace(using, graphed=True)

@@ -28,10 +28,9 @@ class Survey:
     outputs: int = 0
     """The head's width: the vocabulary, or the classes."""
     logits: LogitTransform = field(default_factory=LogitTransform)
-    windows: set[int] = field(default_factory=set)
-    """Of the attention layers; 0 is none."""
     head_dims: set[int] = field(default_factory=set)
     attention_capped: bool = False
+    attention_sinks: bool = False
     attention_dropout: bool = False
     random: bool = False
     """Training mode draws random numbers."""
@@ -163,9 +162,9 @@ def _trace_attention(model: Any, ids: Tensor, longest: int, found: Survey) -> No
     reach = max(longest, 2**16)
     for masked_window, head_dims, kwargs in noted:
         window = kwargs.get("sliding_window") or 0
-        found.windows.add(window)
         found.head_dims |= head_dims
         found.attention_capped |= bool(kwargs.get("softcap"))
+        found.attention_sinks |= kwargs.get("s_aux") is not None
         found.attention_dropout |= bool(kwargs.get("dropout"))
         if min(window or reach, reach) != min(masked_window or reach, reach):
             found.obstacle = "its attention window is known only to its own mask"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,17 +14,37 @@ from truetune.engine.head import NO_TARGET
 Indices = NDArray[np.int64]
 
 
+UNLIMITED = 2**62
+
+
 class Size(NamedTuple):
+    """Of a tree, or the most that a tree may have."""
+
     nodes: int
-    targets: int
+    targets: int = UNLIMITED
+    reread: int = UNLIMITED
+    """The keys that branches read from the prefix that they share."""
+    branches: int = UNLIMITED
 
     @classmethod
-    def of(cls, branches: Sequence[Branch]) -> Self:
-        targets = sum(len(branch.row.target_positions) for branch in branches)
-        return cls(computed_tokens(branches), targets)
+    def of(cls, branches: Sequence[Branch]) -> "Size":
+        return reduce(cls.with_branch, branches, cls(0, 0, 0, 0))
 
-    def holds(self, other: Self) -> bool:
-        return other.nodes <= self.nodes and other.targets <= self.targets
+    def with_branch(self, branch: Branch) -> "Size":
+        shared = branch.shared if self.branches else 0
+        return Size(
+            self.nodes + len(branch.read) - shared,
+            self.targets + len(branch.row.target_positions),
+            self.reread + shared,
+            self.branches + 1,
+        )
+
+    def holds(self, other: "Size") -> bool:
+        return all(theirs <= ours for theirs, ours in zip(other, self, strict=True))
+
+    def cover(self, other: "Size") -> "Size":
+        """The smallest size that holds both."""
+        return Size(*map(max, self, other))
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +79,6 @@ class Tree:
         ends[path] = count
         return cls(tokens, positions, ends, *map(np.concatenate, (sources, targets, owners)))
 
-    @property
-    def size(self) -> Size:
-        return Size(len(self.tokens), len(self.targets))
-
     def padded(self, size: Size) -> "Tree":
         """Filler nodes are lone copies of the root, so they are finite whenever it is.
 
@@ -80,14 +97,13 @@ class Tree:
 
 def cut(branches: Sequence[Branch], limit: Size, enough: int) -> Iterator[Sequence[Branch]]:
     """Micro-batches within `limit`. One with `enough` nodes also ends where little is shared."""
-    start = nodes = targets = 0
+    start, size = 0, Size.of([])
     for at, branch in enumerate(branches):
-        own_targets = len(branch.row.target_positions)
-        grown = Size(nodes + len(branch.read) - branch.shared, targets + own_targets)
-        ripe = grown.nodes > enough and branch.shared * 50 < nodes
+        grown = size.with_branch(branch)
+        ripe = grown.nodes > enough and branch.shared * 50 < size.nodes
         if at > start and (ripe or not limit.holds(grown)):
             yield branches[start:at]
-            start = at
-        nodes, targets = (len(branch.read), own_targets) if at == start else grown
+            start, grown = at, Size.of([branch])
+        size = grown
     if branches:
         yield branches[start:]
