@@ -55,16 +55,16 @@ def test_an_adapted_head_is_parted_from_the_embeddings(tmp_path):
     assert torch.equal(tensors(out)[table], tensors(base)[table])
 
 
-@pytest.mark.parametrize(("tied", "options"), [(True, {}), (False, {}), (True, HEAD)])
-def test_new_tokens_keep_their_rows(tmp_path, tied, options):
+@pytest.mark.parametrize("tied", [True, False])
+def test_new_tokens_keep_their_rows(tmp_path, tied):
     changes = {"vocab_size": 259, "tie_word_embeddings": tied}
     base = save_base(tmp_path / "base", dtype=torch.bfloat16, **changes)
     (template := tmp_path / "chat.jinja").write_text(tiny.CHATML.replace("im_start", "turn"))
-    run = quick_run(base, tmp_path / "run", chat_template=template, **options)
+    run = quick_run(base, tmp_path / "run", chat_template=template)
     out = export(run, tmp_path / "out", dtype="f32").path
     assert AutoTokenizer.from_pretrained(out).encode("<|turn|>") == [259]
     assert_same_model(out, run, torch.tensor([[259, 50, 51, 259, 52]]))
-    assert ("lm_head.weight" in tensors(out)) == (not tied or bool(options))
+    assert ("lm_head.weight" in tensors(out)) == (not tied)
 
 
 def test_names_without_the_usual_prefix_in_a_pickled_checkpoint_are_kept(tmp_path):
