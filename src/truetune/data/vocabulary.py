@@ -15,6 +15,10 @@ BREAK = "\ud800"
 """Put inside a special token's spelling, it keeps that as text. No valid text holds one."""
 _CONTROL = re.compile("[|\uff5c]|_of_")
 """Tells <|user|> and <end_of_turn>, which no answer holds, from <think>, which one may."""
+_ROBERTA_KIN = re.compile(
+    "roberta|^(camembert|data2vec-text|esm|ibert|longformer|luke|mpnet|xmod)$"
+)
+"""Model types that count positions from just after the pad token's id."""
 NO_CONTEXT_LIMIT = 2**20
 """For a model whose config states none, such as a recurrent one."""
 
@@ -186,16 +190,9 @@ def is_encoder(config: Any) -> bool:
 
 def _context(config: Any) -> int:
     positions: int = getattr(config, "max_position_embeddings", None) or NO_CONTEXT_LIMIT
-    if not is_encoder(config):
-        return positions
-    import torch
-    from transformers import AutoModel
-
-    with torch.device("meta"):
-        modules = dict(AutoModel.from_config(config).named_modules())
-    # RoBERTa and its kin count positions from just after the pad token's id.
-    pad = getattr(modules.get("embeddings.position_embeddings"), "padding_idx", None)
-    return positions if pad is None else positions - pad - 1
+    if _ROBERTA_KIN.search(config.model_type):
+        return positions - int(config.pad_token_id or 0) - 1
+    return positions
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:
