@@ -7,6 +7,7 @@ from functools import cache
 import peft
 import torch
 import transformers
+from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader
 
 import tiny
@@ -26,6 +27,8 @@ def watched(job, *args, crashes=False, **kwargs):
         pytorch.install(watch)
         trainer_adapter.install(watch)
         job(*args, **kwargs)
+    AcceleratorState._reset_state(reset_partial_state=True)  # it outlives the job
+    GradientState._reset_state()
     assert not [f for f in watch.findings if "doctor itself" in f.message]
     return watch.run
 

@@ -351,6 +351,33 @@ def optimiser_never_steps(broken, folder):
     loop(update=(lambda model, optimizer, loss: loss.backward()) if broken else kit.update)
 
 
+@fault("optimizer-state-lost")
+def optimiser_remade_at_each_step(broken, folder):
+    def update(model, optimizer, loss):
+        kit.update(model, torch.optim.AdamW(model.parameters()) if broken else optimizer, loss)
+
+    loop(update=update)
+
+
+@fault("gradient-mismatch")
+def gradient_cleared_between_micro_batches(broken, folder):
+    model, data = tiny.model(), rows()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for start in range(0, 24, 4):
+        batches = [collate(data[n : n + 2]) for n in (start, start + 2)]
+        count = sum((batch["labels"] != -100).sum() for batch in batches)
+        for index, batch in enumerate(batches):
+            if broken or not index:
+                optimizer.zero_grad()
+            model(**batch, num_items_in_batch=count).loss.backward()
+        optimizer.step()
+
+
+@fault("loss-mismatch")
+def likelihood_minimised(broken, folder):
+    loop(loss=lambda model, batch: model(**batch).loss * (-1 if broken else 1))
+
+
 @fault("learning-rate-too-high", confirmed=True)
 def rate_a_thousand_times_too_high(broken, folder):
     kit.trainer(folder, learning_rate=1.0 if broken else 1e-3, max_steps=10).train()

@@ -1,6 +1,7 @@
 """Which finding comes first, and which only echo another."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from truetune.findings import Finding
 
@@ -25,13 +26,14 @@ ECHOES: dict[str, tuple[str, ...]] = {
     "activation-overflow": _BLOWN,
     "resume-incomplete": ("schedule-wrong", "loss-spikes"),
     "no-gradient": ("loss-flat", "weights-not-updated", "gradient-mismatch"),
-    "gradient-mismatch": (*_CURVE, "weights-not-updated", "updates-lost"),
+    "gradient-mismatch": (*_CURVE[:3], "weights-not-updated", "updates-lost"),
     "weights-not-updated": _STALL,
+    "optimizer-state-lost": ("schedule-wrong", "loss-flat"),
     "loss-on-padding": ("loss-zero",),
     "pooling-position": ("attention-leak", "loss-flat"),
     "attention-leak": ("loss-zero",),
     "learning-rate-too-high": (*_BLOWN, "data-not-shuffled"),
-    "loss-mismatch": _CURVE,
+    "loss-mismatch": ("loss-flat", "loss-zero"),
     "steps-skipped": (*_STALL, "loss-not-finite"),
     "schedule-wrong": ("loss-flat", "updates-lost"),
     "updates-lost": ("loss-flat",),
@@ -45,8 +47,11 @@ _SEVERITIES = ("error", "warning", "note")
 def ranked(findings: Sequence[Finding]) -> list[Finding]:
     """Without echoes, the gravest first. Symptoms come after every cause."""
     echoes: set[str] = set()
+    errors = {finding.code for finding in findings if finding.severity == "error"}
     for code, follows in ECHOES.items():
         if code not in echoes and any(f.code == code and f.severity != "note" for f in findings):
+            if errors.intersection(follows) - echoes:  # a cause is as grave as what it brings about
+                findings = [replace(f, severity="error") if f.code == code else f for f in findings]
             echoes.update(follows)
     places = {code: place for place, code in enumerate(ECHOES)}
 

@@ -84,6 +84,8 @@ class Tensors:
     unheld: Sequence[str] = ()
     """Tensors that should train, and that no optimiser holds."""
     frozen_moved: Sequence[str] = ()
+    updates: int | None = None
+    """The optimiser's own count of them, this one included."""
 
 
 @dataclass(frozen=True, kw_only=True)

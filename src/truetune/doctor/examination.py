@@ -39,7 +39,7 @@ class Doctor:
         self._subject, self._setup, self._watch = subject, subject.setup, watch
         self._loss, self._updates = Loss(self._setup), updates.Updates(self._setup)
         self._order, self._isolation = Order(self._setup), Isolation(subject)
-        self._symptoms = Symptoms(subject)
+        self._symptoms = Symptoms(subject, watch.not_checked)
         self._said: dict[str, str] = {}
         self._rows: list[Row] = []
         self._metrics: list[StepMetrics] = []
@@ -71,7 +71,8 @@ class Doctor:
         for batch in batches:
             self._order.evaluated(list(rows_of(batch, self._setup)))
         if loss is not None:
-            self._evaluations[self._step] = self._watch.run.eval_losses[self._step] = loss
+            self._evaluations[self._step] = loss
+            self._watch.evaluated(self._step, loss)
 
     def evaluated_without_loss(self) -> None:
         self._say([labels.no_evaluation_loss(self._step)])
@@ -89,14 +90,15 @@ class Doctor:
         return self._metrics[-1].step if self._metrics else 0
 
     def _stepped(self, step: Step) -> None:
-        rows = [row for batch in step.batches for row in self._take(batch, step.number)]
+        closely = is_examined(len(self._metrics) + 1)
+        rows = [row for batch in step.batches for row in self._take(batch, step.number, closely)]
         self._try("The loss", self._loss.check, step)
         metrics = self._measure(step, rows)
         self._order.stepped(step, rows, metrics.loss)
         count = len(self._metrics)
         if count == 1:
             self._try("The setup", settings.check_setup, self._setup)
-        if is_examined(count):
+        if closely:
             if count >= FIRST_REVIEW:
                 self._review()
             for batch in step.batches if math.isfinite(step.loss) else ():
@@ -111,9 +113,9 @@ class Doctor:
             self._try("The curve", self._symptoms.check_flat)
 
     def _finish(self, ending: Ending) -> None:
+        self._say(labels.check_unlabelled(ending))
         for batch in ending.unfinished:
             self._take(batch, self._step + 1)
-        self._say(labels.check_unlabelled(ending))
         if not self._metrics:
             self._try("The setup", settings.check_setup, self._setup)
             self._try("The precision", self._symptoms.check_half_precision)
@@ -132,14 +134,14 @@ class Doctor:
         self._try("The evaluation", self._check_overfitting)
         self._account()
 
-    def _take(self, batch: Batch, step: int) -> list[Row]:
+    def _take(self, batch: Batch, step: int, closely: bool = True) -> list[Row]:
         if self._setup.task == "unknown":
             self._setup.task = labels.infer_task(batch, self._setup)
         rows = list(rows_of(batch, self._setup, step))
         self._rows += rows
         self._tokens += sum(len(row.ids) for row in rows)
         self._order.trained(rows)
-        if is_examined(step and len(self._metrics) + 1) or step > self._step + 1:
+        if closely:
             self._try("The labels", labels.check_labels, batch, self._setup)
         return rows
 

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,7 +34,7 @@ class Watch:
         self._observer, self._stop = observer, stop
         self._undo = ExitStack()
         self._found: list[Finding] = []
-        self._unwritten: list[StepMetrics] = []
+        self._unwritten: list[dict[str, Any]] = []
         self._closed = self._stopped = False
 
     @property
@@ -92,12 +91,16 @@ class Watch:
             return
         self._found.append(finding)
         self.run.findings = ranked(self._found)
-        if finding in self.run.findings:
+        if any(kept.message == finding.message for kept in self.run.findings):
             self._observer.found(finding)
 
     def measured(self, metrics: StepMetrics) -> None:
         self.run.metrics.append(metrics)
-        self._unwritten.append(metrics)
+        self._unwritten.append(vars(metrics))
+
+    def evaluated(self, step: int, loss: float) -> None:
+        self.run.eval_losses[step] = loss
+        self._unwritten.append({"step": step, "eval_loss": loss})
 
     def settle(self, hurry: bool = False) -> None:
         """Bring the folder up to date, and stop the run if that was asked for and is due."""
@@ -147,7 +150,7 @@ class Watch:
         folder = self.run.folder
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(strict_json(asdict(line))) + "\n" for line in lines)
+            file.writelines(json.dumps(strict_json(line)) + "\n" for line in lines)
         text = json.dumps(findings_json(self.findings), indent=2, default=str)
         (folder / "findings.json").write_text(text + "\n", encoding="utf-8")
 

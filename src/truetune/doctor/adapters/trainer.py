@@ -1,6 +1,7 @@
 """The transformers Trainer, and so TRL's: a PyTorch loop that says what its user meant."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,7 @@ def _watched(watch: Watch, original: Callable[..., Any]) -> Callable[..., Any]:
         with watch.shield():
             trainer.remove_callback(Listener)
             trainer.add_callback(listener)
-            watch.on_close(lambda: trainer.pop_callback(Listener))
+            watch.on_close(functools.partial(_remove_listener, weakref.ref(trainer)))
         try:
             result = original(trainer, *args, **kwargs)
         except BaseException as error:
@@ -46,6 +47,11 @@ def _watched(watch: Watch, original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return train
+
+
+def _remove_listener(reference: weakref.ref[Any]) -> None:
+    if trainer := reference():
+        trainer.pop_callback(Listener)
 
 
 class Listener(TrainerCallback):

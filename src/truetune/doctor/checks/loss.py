@@ -23,7 +23,8 @@ class Loss:
         self.related = not self.custom
         """It still rises and falls with it."""
         self.proved = False
-        self._scales: list[Finding | None] = []
+        self._verdicts: list[Finding | None] = []
+        """On the weights of each examined step's targets."""
 
     def true(self, step: Step) -> float:
         """The mean over this process's targets, as far as it is known."""
@@ -42,6 +43,9 @@ class Loss:
         masks = [np.asarray(batch.labels != IGNORED) for batch in step.batches]
         if slip := self._slip(step, scores, masks, true):
             yield _mismatch(step, true, "slip", f"The loss {slip}.", "Give the loss raw logits.")
+        elif _within(-step.loss, true, SAME):
+            message = "The loss has the wrong sign, so training makes the targets less likely."
+            yield _mismatch(step, true, "other", message, "Minimise the cross-entropy itself.")
         elif (weights := _weights(scores, masks)) is not None:
             yield from self._check_weights(step, scores, masks, weights, true)
         elif _within(step.loss, true, SAME):
@@ -52,8 +56,8 @@ class Loss:
             self._is_custom(step.loss, true)
 
     def finish(self) -> Iterator[Finding]:
-        if len(self._scales) == 1 and self._scales[0]:
-            yield self._scales[0]
+        if len(self._verdicts) == 1 and self._verdicts[0]:
+            yield self._verdicts[0]
 
     def _is_custom(self, loss: float, true: float) -> None:
         self.custom, self.related = True, _within(loss, true, RELATED)
@@ -90,21 +94,21 @@ class Loss:
             return
         each = [float(w.mean()) for w in filled]
         total = sum(float(w.sum()) for w in filled)
+        verdict = None
         if not self._is_rightly_scaled(step, total):
-            # The last step of an epoch may be short of batches, so one step is not enough.
-            self._scales.append(_scaled(step, true, total))
-            if len(self._scales) > 1 and (earlier := self._scales[-2]):
-                yield earlier
-            return
-        self._scales.append(None)
-        if _within(max(each), min(each), ALIKE):
-            self.proved = True
-            return
-        message = (
-            f"The loss is a mean of {len(filled)} batches' means, so a target in one batch counts "
-            f"{max(each) / min(each):.2g} times as much as a target in another."
-        )
-        yield _mismatch(step, true, "mean of means", message)
+            verdict = _scaled(step, true, total)
+        elif not _within(max(each), min(each), ALIKE):
+            message = (
+                f"The loss is a mean of {len(filled)} batches' means, so a target in one batch "
+                f"counts {max(each) / min(each):.2g} times as much as a target in another."
+            )
+            verdict = _mismatch(step, true, "mean of means", message)
+        self._verdicts.append(verdict)
+        faults = [found for found in self._verdicts if found]
+        self.proved = not faults
+        # The last step of an epoch may be short of rows or batches, and is no pattern.
+        if len(faults) > 1 and 2 * len(faults) > len(self._verdicts):
+            yield faults[0]
 
     def _is_rightly_scaled(self, step: Step, total: float) -> bool:
         right = [1.0]

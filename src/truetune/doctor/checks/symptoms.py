@@ -1,8 +1,8 @@
 """Symptoms in a run's curve, and the experiments that find their cause."""
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +19,8 @@ LONG_RUN = 100
 
 
 class Symptoms:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, not_checked: Callable[[str, str], None]) -> None:
+        self._not_checked = not_checked
         self._subject, self._setup = subject, subject.setup
         self.losses: list[float] = []
         """The finite ones."""
@@ -39,9 +40,7 @@ class Symptoms:
             yield from self.check_half_precision()
         gradient_broke = not step.skipped and not math.isfinite(step.grad_norm or 0)
         if not math.isfinite(loss) or gradient_broke:
-            if not self._broken:
-                self._broken = True
-                yield from self._not_finite(step, "gradient" if math.isfinite(loss) else "loss")
+            yield from self._not_finite(step, "gradient" if math.isfinite(loss) else "loss")
             return
         self.losses.append(loss)
         if self._streak == 2 * SCALER_STEPS:
@@ -63,20 +62,19 @@ class Symptoms:
             return
         finding = Finding(
             code="half-precision-weights",
-            severity="error" if self._setup.loss_scaling else "warning",
+            severity="error",
             message=f"{len(halves):,} of the {len(dtypes):,} trained tensors are fp16. There "
             "Adam's epsilon and small gradients round to zero, and a loss scaler cannot unscale.",
             evidence={"tensors": halves[:5]},
             fix="Keep the trained weights in float32, and use 16 bits for the arithmetic only.",
         )
-        with suppress(Unable):
-            change = Change(steps=2, lr=self._peak or 1e-5, from_start=True)
+        with self._trying("An update in fp16"):
+            change = Change(steps=TRIAL_STEPS, lr=self._peak or 1e-5, from_start=True)
             as_run = self._losses(change)
-            if _is_finite(as_run[:1]) and not _is_finite(as_run):
-                finding = replace(finding, severity="error")
-                if _is_finite(self._losses(replace(change, float32=True))):
-                    message = " Two updates made the loss NaN, and in float32 they did not."
-                    finding = replace(finding, message=finding.message + message, confirmed=True)
+            ruined = _is_finite(as_run[:1]) and not _is_finite(as_run)
+            if ruined and _is_finite(self._losses(replace(change, float32=True))):
+                message = " A few updates made the loss NaN, and in float32 they did not."
+                finding = replace(finding, message=finding.message + message, confirmed=True)
         yield finding
 
     def check_flat(self) -> Iterator[Finding]:
@@ -133,7 +131,7 @@ class Symptoms:
                 yield symptom
 
     def _not_finite(self, step: Step, what: str) -> Iterator[Finding]:
-        hidden = self._setup.log_hides_nan and what == "loss"
+        first, self._broken = not self._broken, True
         symptom = Finding(
             code="loss-not-finite",
             severity="error",
@@ -141,25 +139,31 @@ class Symptoms:
             evidence={"step": step.number},
             fix="Look at that step's rows, and for a logarithm, root or division in the loss.",
         )
+        if first and (cause := self._cause_of_nan(step, symptom)):
+            yield cause
+        if self._setup.log_hides_nan:
+            hidden = " The run's own log hides that: it shows 0.0, or an earlier mean."
+            evidence = {**symptom.evidence, "kind": "hidden"}
+            symptom = replace(symptom, message=symptom.message + hidden, evidence=evidence)
+        yield symptom
+
+    def _cause_of_nan(self, step: Step, symptom: Finding) -> Finding | None:
         if any(batch.labels is not None and not targets_in(batch) for batch in step.batches):
-            yield Finding(
+            return Finding(
                 code="no-targets",
                 severity="error",
                 message=f"A batch of step {step.number} has no target, so its mean loss is 0 / 0.",
                 evidence={"step": step.number},
                 fix="Leave out the rows that have no target.",
             )
-        elif cause := self._blame_module(step, symptom) or self._blame_rate(symptom):
-            yield cause
-        if hidden:
-            yield replace(
-                symptom,
-                message=f"{symptom.message} The run's own log hides that: it shows 0.0, or an "
-                "earlier mean.",
-                evidence={**symptom.evidence, "kind": "hidden"},
-            )
-        else:
-            yield symptom
+        return self._blame_module(step, symptom) or self._blame_rate(symptom)
+
+    @contextmanager
+    def _trying(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Unable as reason:
+            self._not_checked(what, str(reason))
 
     def _blame_module(self, step: Step, symptom: Finding) -> Finding | None:
         """With today's weights, unless the step has ruined them."""
@@ -181,7 +185,7 @@ class Symptoms:
         if not self._peak > 0:
             return None
         change, trials = Change(steps=TRIAL_STEPS, float32=True, from_start=True), {}
-        with suppress(Unable):
+        with self._trying("The learning rate"):
             for rate in (self._peak / 10**power for power in range(8)):
                 trials[rate] = self._losses(replace(change, lr=rate))
                 falls = (np.diff(trials[rate]) < 0).all()

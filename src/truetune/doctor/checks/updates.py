@@ -108,7 +108,7 @@ class Updates:
             elif any(each.any() for each in asked.values()):
                 self._losses.append((weights.share_lost(moved, asked), step.number, step.lr))
                 self.proved |= self._losses[-1][0] <= weights.MOST_LOST
-        elif pushed and not unheld:
+        elif pushed and not unheld and (dtypes or stuck):
             if stuck and all(dtypes.get(name, "fp32") == "fp32" for name in pushed):
                 yield _astray(step, pushed, "stuck", "get a gradient and do not move")
             else:  # with no rule to go by, count the weights that a gradient left in place
@@ -146,6 +146,15 @@ def _astray(
 
 
 def _check_kept(number: int, last: Tensors, now: Tensors) -> Iterator[Finding]:
+    if last.updates == now.updates == 1:
+        yield Finding(
+            code="optimizer-state-lost",
+            severity="error",
+            message=f"At step {number} the optimiser begins afresh, as it did the step before, so "
+            "it never builds up its averages.",
+            evidence={"step": number},
+            fix="Make the optimiser once, before the loop, and keep its state from step to step.",
+        )
     moved = [n for n in last.before if n in now.before and (last.before[n] != last.after[n]).any()]
     if moved and all(np.array_equal(now.before[name], last.before[name]) for name in moved):
         yield Finding(

@@ -22,6 +22,10 @@ def is_transformers(model: nn.Module) -> bool:
     return hasattr(model, "base_model_prefix") and hasattr(model, "config")
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
 def stock_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 

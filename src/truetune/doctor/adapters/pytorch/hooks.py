@@ -35,12 +35,16 @@ class Hooks:
         self.recorder: Recorder | None = None
         self._call = torch.nn.Module.__call__
         self._passed_over: set[int] = set()
+        self._latest_loader: Any = None
         self._depth = 0
         """Optimisers wrap one another."""
         watch.patch(torch.autograd, "backward", self._wrap_backward)
         watch.patch(torch.nn.utils, "clip_grad_norm_", self._wrap_clip)
+        watch.patch(torch.nn.utils, "clip_grads_with_norm_", self._wrap_clip_by)
         watch.patch(torch.amp.GradScaler, "scale", self._wrap_scale)
         watch.patch(torch.amp.GradScaler, "step", self._wrap_scaler_step)
+        watch.patch(torch.cuda, "empty_cache", self._wrap_empty_cache)
+        watch.patch(torch.utils.data.DataLoader, "__iter__", self._wrap_iter)
         watch.on_close(register_optimizer_step_pre_hook(self._before_step).remove)
         watch.on_close(register_optimizer_step_post_hook(self._after_step).remove)
         watch.on_close(self._close)
@@ -49,7 +53,8 @@ class Hooks:
         """`known` are the user's objects, such as the tokenizer, that no search need find."""
         self.stop_looking()
         self._release()
-        self.recorder = Recorder(self._watch, model, known)
+        self.recorder = Recorder(self._watch, model, known or [self._latest_loader])
+        self._latest_loader = None
         return self.recorder
 
     def look_for_models(self) -> None:
@@ -83,7 +88,7 @@ class Hooks:
     def _consider(self, module: torch.nn.Module) -> None:
         if id(module) in self._passed_over or experimenting():
             return
-        if is_foreign(module) or (self.recorder and module is self.recorder.outer):
+        if is_foreign(module) or (self.recorder and module is self.recorder.outer()):
             self.stop_looking()
             return
         parts = list(module.modules())
@@ -118,6 +123,14 @@ class Hooks:
 
         return clip
 
+    def _wrap_clip_by(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
+            self._tell("clipped", total_norm)
+            return original(parameters, max_norm, total_norm, *args, **kwargs)
+
+        return clip
+
     def _wrap_scale(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
@@ -135,6 +148,23 @@ class Hooks:
             return result
 
         return step
+
+    def _wrap_empty_cache(self, original: Callable[[], None]) -> Callable[[], None]:
+        @functools.wraps(original)
+        def empty_cache() -> None:
+            self._tell("let_go")
+            original()
+
+        return empty_cache
+
+    def _wrap_iter(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def iterate(loader: Any) -> Any:
+            if not self.recorder:
+                self._latest_loader = loader  # a script need not keep it in a variable
+            return original(loader)
+
+        return iterate
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._depth += 1

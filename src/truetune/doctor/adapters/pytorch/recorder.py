@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -20,7 +21,7 @@ from truetune.doctor.adapters.pytorch import describe, surroundings
 from truetune.doctor.adapters.pytorch.calls import Call, as_array
 from truetune.doctor.adapters.pytorch.outbox import Outbox, Taken
 from truetune.doctor.adapters.pytorch.samples import Update, norm_of
-from truetune.doctor.adapters.pytorch.sandbox import experimenting
+from truetune.doctor.adapters.pytorch.sandbox import experimenting, tensors_of
 from truetune.doctor.adapters.pytorch.saves import Saves
 from truetune.doctor.adapters.pytorch.subject import TorchSubject
 from truetune.doctor.adapters.pytorch.surroundings import Surroundings
@@ -42,16 +43,21 @@ class Pending:
     passes: int = 0
     update: Update | None = None
     grad_norm: torch.Tensor | None = None
+    """As the run's clipping found it, or else as the optimiser did."""
+    fresh_norm: torch.Tensor | None = None
+    """Straight after the backward pass, where the run may clip in a way that is not seen."""
     optimizers: list[Optimizer] = field(default_factory=list)
     lr: float = math.nan
 
 
 class Recorder:
     def __init__(self, watch: Watch, outer: nn.Module, known: Sequence[Any]) -> None:
-        self._watch, self.outer, self._known = watch, outer, known
+        self._watch, self.outer, self._known = watch, weakref.ref(outer), list(known)
+        self._held: dict[str, Any] = {"model": outer}
+        """What the last experiments need, after the script's own variables have gone."""
         self.subject = TorchSubject(describe.unwrapped(outer))
         self.subject.obstacle = describe.obstacle(outer)
-        self._model, self._setup = self.subject.model, self.subject.setup
+        self._setup = self.subject.setup
         self.doctor = watch.examine(self.subject)
         self.outbox = Outbox(watch, self.doctor, self.subject)
         self.saves = Saves(watch, self.subject, self.outbox, self.end_step)
@@ -63,7 +69,7 @@ class Recorder:
         self._call: Call | None = None
         self._scale: torch.Tensor | None = None
         self._clock = time.perf_counter()
-        self._finished = self._labelled = False
+        self._finished = self._labelled = self._clips_unseen = False
         kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
         parameters = inspect.signature(type(self._model).forward).parameters.values()
         self._names = [each.name for each in parameters if each.kind in kinds][1:]
@@ -76,6 +82,15 @@ class Recorder:
         )
         self._handles.enter_context(heard.register_forward_hook(_Hook(self, "_returned")))
 
+    @property
+    def _model(self) -> nn.Module:
+        return self.subject.model
+
+    def let_go(self) -> None:
+        """The script wants memory back, perhaps by deleting its model."""
+        self.end_step()
+        self._held = {}
+
     def hear(self, event: str, module: nn.Module, *details: Any) -> None:
         if not (self._finished or experimenting() or getattr(module, "_is_replica", False)):
             with self._watch.shield():
@@ -85,13 +100,15 @@ class Recorder:
         """Once the script has set everything up, which is at the model's first call."""
         if self._around is None:
             self._around = around = Surroundings(self._known, self.searches)
-            describe.describe(self._setup, self._model, around.tokenizer())
-            self._setup.records = around.records()
+            describe.describe(self._setup, self._model, around.tokenizer)
+            self._setup.records = around.records
             if (loader := around.loader()) is not None:
+                self._held["loader"] = loader
                 self._setup.rows = len(loader.dataset)
                 self._setup.shuffled = surroundings.is_shuffled(loader)
             if (asked := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):
                 self._setup.asked_precisions = {"the launcher": asked}
+            self._known = []
             self.outbox.join()
             if self.subject.obstacle:
                 self._watch.not_checked("The update of the weights", self.subject.obstacle)
@@ -117,6 +134,10 @@ class Recorder:
         if len(step.losses) < MOST_CALLS:
             total = sum(root.detach().float().sum() for root in roots)
             step.losses.append(total if self._scale is None else total / self._scale)
+        step.grad_norm = None
+        if (step.update or self._clips_unseen) and not self.subject.obstacle:
+            norm = norm_of(self._model.parameters())
+            step.fresh_norm = norm if self._scale is None else norm / self._scale
         if step.detail:
             for call in step.calls:
                 call.score(self._setup.task)
@@ -129,8 +150,9 @@ class Recorder:
         self._scale, self._setup.loss_scaling = scale, True
 
     def clipped(self, norm: torch.Tensor) -> None:
-        if self._step and not self._step.optimizers and not self.subject.obstacle.count("lazy"):
+        if self._step and not self._step.optimizers and "lazy" not in self.subject.obstacle:
             self._step.grad_norm = getattr(norm, "_local_tensor", norm).detach()
+            self._step.fresh_norm = None
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._finished or not (step := self._step):
@@ -152,7 +174,7 @@ class Recorder:
 
     def scaler_stepped(self, optimizer: Optimizer) -> None:
         if not self._finished and (step := self._step) and optimizer not in step.optimizers:
-            step.grad_norm, step.update = torch.tensor(math.inf), None
+            step.grad_norm, step.fresh_norm, step.update = torch.tensor(math.inf), None, None
             self._updating(step, optimizer)
 
     def end_step(self) -> None:
@@ -165,15 +187,16 @@ class Recorder:
             return  # the update of another model
         tensors = None
         if step.update and step.grad_norm is not None:
-            held = {
-                id(p) for o in self.subject.optimizers for g in o.param_groups for p in g["params"]
-            }
+            masters = self._setup.dtypes is None
+            held = None if masters else set(map(id, tensors_of(*self.subject.optimizers)))
             tensors = step.update.tensors(float(step.grad_norm), held)
+            self._clips_unseen |= step.fresh_norm is not None and tensors.rescaled < 0.99
         self.steps += 1
         number = self.first_number + self.steps - 1
         losses = step.losses or [call.loss for call in calls if call.loss is not None]
         seconds = self._clock - began
-        self.outbox.put(Taken(number, calls, losses, step.lr, step.grad_norm, seconds, tensors))
+        norm = step.grad_norm if step.fresh_norm is None else step.fresh_norm
+        self.outbox.put(Taken(number, calls, losses, step.lr, norm, seconds, tensors))
         self._clock = time.perf_counter()
 
     def finish(self, error: BaseException | None, complete: bool = True) -> None:
@@ -193,7 +216,8 @@ class Recorder:
         if labels is not None and task == "next-token" and labels.ndim < 2:
             batches[-1] = replace(batches[-1], labels=as_array(labels))
         if not self.steps and (step.passes or calls):
-            self.subject.optimizers = self.subject.optimizers or self._around.optimizers()[:1]
+            for optimizer in self._around.optimizers()[:1]:
+                self.subject.add_optimizer(optimizer)
             self._note_dtypes(self.subject.optimizers, tried=step.passes > 0)
             if crashed and (loader := self._around.loader()) is not None:
                 self.doctor.previewed(
@@ -209,8 +233,12 @@ class Recorder:
             schedule=surroundings.schedule_progress(scheduler),
         )
         self._step = None
-        if self._watch.leads:
-            self.doctor.finish(ending)
+        try:
+            if self._watch.leads:
+                self.doctor.finish(ending)
+        finally:
+            self._held = {}
+            self.subject.forget_start()
 
     def release(self, error: BaseException | None) -> None:
         self._handles.close()
@@ -229,7 +257,7 @@ class Recorder:
             return
         self.prepare()
         self._call = call = Call(self._names, args, kwargs)
-        device = self.subject.device.type
+        device = describe.device_of(self._model).type
         if device != "meta" and torch.is_autocast_enabled(device):
             call.autocast = torch.get_autocast_dtype(device)
         if not training:
@@ -258,8 +286,11 @@ class Recorder:
         return 1.0 if self._scale is None else float(self._scale)
 
     def _updating(self, step: Pending, optimizer: Optimizer) -> None:
-        if optimizer not in self.subject.optimizers:
-            self.subject.optimizers.append(optimizer)
+        self.subject.add_optimizer(optimizer)
+        optimizers = self.subject.optimizers
+        if self._held.get("optimizers") != optimizers:
+            scheduler = self.prepare().scheduler(optimizers)
+            self._held |= {"model": self.outer(), "optimizers": optimizers, "schedule": scheduler}
         if not self.steps:
             self._note_dtypes(self.subject.optimizers, tried=True)
             if self.searches and not step.optimizers:
@@ -272,7 +303,7 @@ class Recorder:
         """Unknown if the optimiser trains other tensors: master copies, or a soft prompt."""
         trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         own = set(map(id, trained.values()))
-        held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
+        held = tensors_of(*optimizers)
         elsewhere = any(id(p) not in own and p.grad is not None and p.requires_grad for p in held)
         if trained or tried:
             dtypes = {n: describe.PRECISIONS.get(p.dtype, "fp32") for n, p in trained.items()}

@@ -52,7 +52,7 @@ class Update:
         self._applied: Samples = {}
         self._asked: Samples = {}
         self._after: Samples = {}
-        self._norm = 0.0
+        self._norm, self._updates = 0.0, 0
 
     def before_backward(self) -> bool:
         """Whether the gradients of earlier passes have been cleared."""
@@ -82,7 +82,7 @@ class Update:
                     if weight.grad is not None:
                         self._asked[name] = self._ask(name, group, optimizer.state.get(weight, {}))
 
-    def tensors(self, grad_norm: float, held: set[int]) -> Tensors:
+    def tensors(self, grad_norm: float, held: set[int] | None) -> Tensors:
         """A tensor that no optimiser holds is read last, since a master copy may be copied in."""
         late = sample({n: p for n, p in self._trained.items() if n not in self._after})
         frozen = sample(self._frozen)
@@ -99,7 +99,8 @@ class Update:
             carried=self._carried,
             applied=self._applied,
             rescaled=grad_norm / self._norm if self._norm else 1.0,
-            unheld=[name for name, weight in self._trained.items() if id(weight) not in held],
+            unheld=[n for n, p in self._trained.items() if held is not None and id(p) not in held],
+            updates=self._updates or None,
             frozen_moved=[n for n, old in self._frozen_before.items() if (frozen[n] != old).any()],
         )
 
@@ -117,6 +118,7 @@ class Update:
             return -lr * (slope + group["momentum"] * velocity if group["nesterov"] else velocity)
         if not (step := float(state.get("step", 0))):
             return np.zeros_like(decay)
+        self._updates = max(self._updates, int(step))
         first, second = (1 - float(beta) ** step for beta in group["betas"])
         spread = np.sqrt(kept.get("max_exp_avg_sq", kept["exp_avg_sq"]) / second) + group["eps"]
         return -lr * (kept["exp_avg"] / first / spread + decay * group["decoupled_weight_decay"])

@@ -74,7 +74,7 @@ def standing_in(
 def optimizer_like(optimizer: Optimizer, weights: Mapping[int, torch.Tensor]) -> Optimizer:
     """A fresh one with the same settings, on stand-ins for its tensors."""
     groups = [
-        {key: value for key, value in group.items() if key not in ("fused", "param_names")}
+        {key: value for key, value in group.items() if key != "param_names"}
         | {"params": [weights[id(p)] for p in group["params"] if id(p) in weights]}
         for group in optimizer.param_groups
     ]
@@ -82,6 +82,10 @@ def optimizer_like(optimizer: Optimizer, weights: Mapping[int, torch.Tensor]) ->
         return type(optimizer)([group for group in groups if group["params"]])  # type: ignore[call-arg]
     except (TypeError, ValueError):
         raise Unable(f"a second {type(optimizer).__name__} cannot be made") from None
+
+
+def tensors_of(*optimizers: Optimizer) -> list[torch.Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def size_of(tensors: Iterable[torch.Tensor]) -> int:

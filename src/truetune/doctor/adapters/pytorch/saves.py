@@ -2,6 +2,7 @@
 
 import functools
 import io
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from truetune.doctor.adapters.pytorch import sandbox
-from truetune.doctor.adapters.pytorch.describe import is_transformers, stock_model
+from truetune.doctor.adapters.pytorch.describe import device_of, is_transformers, stock_model
 from truetune.doctor.adapters.pytorch.outbox import Outbox
 from truetune.doctor.adapters.pytorch.samples import sample
 from truetune.doctor.adapters.pytorch.subject import TorchSubject
@@ -27,19 +28,19 @@ class Saves:
         self, watch: Watch, subject: TorchSubject, outbox: Outbox, end_step: Callable[[], None]
     ) -> None:
         self._watch, self._subject, self._outbox, self._end_step = watch, subject, outbox, end_step
-        self._model: Any = subject.model
         self._before_merge: np.ndarray | None = None
         self._count = 0
         self._on = True
         self.routine = True
         """Saves may be a running job's checkpoints, of which only a few are read back."""
-        if not is_transformers(self._model):
+        if not is_transformers(model := subject.model):
             return
-        self._stock = stock_model(self._model)
-        for kind in {type(self._model), type(self._stock)}:
+        stock = stock_model(model)
+        self._models = weakref.WeakSet({model, stock})
+        for kind in set(map(type, self._models)):
             watch.patch(kind, "save_pretrained", self._wrap_save)
-        if self._stock is not self._model and hasattr(self._model, "merge_and_unload"):
-            watch.patch(type(self._model.base_model), "merge_and_unload", self._wrap_merge)
+        if stock is not model and hasattr(model, "merge_and_unload"):
+            watch.patch(type(model.base_model), "merge_and_unload", self._wrap_merge)
 
     def stop(self) -> None:
         self._on = False
@@ -49,7 +50,7 @@ class Saves:
         def save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(model, save_directory, *args, **kwargs)
             converted = kwargs.get("path_initial_model_for_weight_conversion")
-            if self._on and model in (self._model, self._stock) and not converted:
+            if self._on and model in self._models and not converted:
                 with self._checking():
                     self._check(model, Path(save_directory))
             return result
@@ -59,9 +60,9 @@ class Saves:
     def _wrap_merge(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def merge(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._on and tuner is self._model.base_model:
+            if self._on and tuner.model in self._models:
                 with self._checking():
-                    self._before_merge = self._outputs(self._model)
+                    self._before_merge = self._outputs(self._subject.model)
             return original(tuner, *args, **kwargs)
 
         return merge
@@ -83,14 +84,14 @@ class Saves:
             return
         if self._subject.obstacle:
             raise Unable(self._subject.obstacle)
-        if model is self._stock:
+        if model is stock_model(model):
             before = self._before_merge
-            trained = self._outputs(self._model) if before is None else before
+            trained = self._outputs(self._subject.model) if before is None else before
             if np.isfinite(trained).all():
-                loaded = self._outputs(self._load(folder))
+                loaded = self._outputs(self._load(model, folder))
                 self._outbox.doctor.saved(Saved(path=str(folder), trained=trained, loaded=loaded))
         else:
-            missing = [*self._left_out(folder), *self._unsaved_head()]
+            missing = [*self._left_out(model, folder), *self._unsaved_head(stock_model(model))]
             self._outbox.doctor.saved(Saved(path=str(folder), missing=missing))
 
     def _outputs(self, model: Any) -> np.ndarray:
@@ -98,10 +99,10 @@ class Saves:
             raise Unable("no step was taken")
         return self._subject.run(model, batch, ONE_ROW).outputs
 
-    def _load(self, folder: Path) -> Any:
+    def _load(self, stock: Any, folder: Path) -> Any:
         import transformers
 
-        device, stock = self._subject.device, self._stock
+        device = device_of(stock)
         for where in (device, torch.device("cpu")):
             sandbox.require_room(sandbox.size_of(stock.parameters()), where)
         verbosity = transformers.logging.get_verbosity()
@@ -118,19 +119,19 @@ class Saves:
         finally:
             transformers.logging.set_verbosity(verbosity)
 
-    def _left_out(self, folder: Path) -> Iterator[str]:
+    def _left_out(self, model: Any, folder: Path) -> Iterator[str]:
         """An adapter's files rename its tensors, so each is looked for by its values."""
-        if any(config.peft_type != "LORA" for config in self._model.peft_config.values()):
+        if any(config.peft_type != "LORA" for config in model.peft_config.values()):
             raise Unable("its adapter is no LoRA")
         files = [
             file
-            for name in ("", *self._model.peft_config)
+            for name in ("", *model.peft_config)
             if (file := folder / name / "adapter_model.safetensors").exists()
         ]
         if not files:
             raise Unable("it is not in the safetensors format")
         kept = [each for file in files for each in sample(load_file(file)).values()]
-        trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
         exact = {each.tobytes() for each in kept}
         for name, values in sample(trained).items():
             alike = (
@@ -139,9 +140,9 @@ class Saves:
             if values.tobytes() not in exact and next(alike, None) is None:
                 yield name
 
-    def _unsaved_head(self) -> Iterator[str]:
+    def _unsaved_head(self, stock: Any) -> Iterator[str]:
         """A classifier's head that its checkpoint lacks is drawn at random at every load."""
-        stock, saved_as = self._stock, self._stock.config.architectures or ()
+        saved_as = stock.config.architectures or ()
         if self._subject.setup.task != "classify" or any("Classification" in a for a in saved_as):
             return
         for name, head in stock.named_children():

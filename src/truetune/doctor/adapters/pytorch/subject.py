@@ -1,5 +1,6 @@
 """A PyTorch model as the doctor's subject: it can be run again, with one thing changed."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from truetune.doctor.adapters.pytorch import sandbox
 from truetune.doctor.adapters.pytorch.calls import FOR_THE_LOSS, Call, as_array, logits_of
-from truetune.doctor.adapters.pytorch.describe import is_transformers
+from truetune.doctor.adapters.pytorch.describe import device_of, is_transformers
 from truetune.doctor.adapters.pytorch.fixes import LOOP
 from truetune.doctor.evidence import IGNORED, Batch, Change, Outcome, Setup, Subject, Unable
 
@@ -21,15 +22,32 @@ ALWAYS_IN_EVAL = (nn.Dropout, nn.modules.batchnorm._BatchNorm)
 
 class TorchSubject(Subject):
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.setup, self.fixes = model, Setup(), LOOP
+        self.setup, self.fixes = Setup(), LOOP
+        self._model = weakref.ref(model)
+        self._optimizers: list[weakref.ref[Optimizer]] = []
         self.obstacle = ""
         """Why its weights cannot be read, nor the model be run again."""
-        self.optimizers: list[Optimizer] = []
         self._start: dict[int, torch.Tensor] | None = None
 
     @property
-    def device(self) -> torch.device:
-        return next(self.model.parameters()).device
+    def model(self) -> nn.Module:
+        if (model := self._model()) is None:
+            raise Unable("the script had deleted its model")
+        return model
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [alive for each in self._optimizers if (alive := each()) is not None]
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """It takes the place of any that holds the same tensors."""
+        if optimizer not in (known := self.optimizers):
+            own = set(map(id, sandbox.tensors_of(optimizer)))
+            apart = [each for each in known if own.isdisjoint(map(id, sandbox.tensors_of(each)))]
+            self._optimizers = [weakref.ref(each) for each in (*apart, optimizer)]
+
+    def forget_start(self) -> None:
+        self._start = None
 
     def keep_start(self) -> None:
         """A copy of the trained weights in the host's memory, if that has room to spare."""
@@ -46,8 +64,8 @@ class TorchSubject(Subject):
         if self.obstacle or not isinstance(call := batch.native, Call):
             raise Unable(self.obstacle or "the batch never reached the model")
         crop = change.crop or (slice(None), slice(None))
-        with sandbox.experiment(self.device), ExitStack() as stack:
-            inputs, cropped = self._inputs(call, change, crop)
+        with sandbox.experiment(device_of(model)), ExitStack() as stack:
+            inputs, cropped = self._inputs(model, call, change, crop)
             weights = self._stand_ins(model, change)
             stack.enter_context(
                 sandbox.standing_in(model, weights, _float32 if change.float32 else torch.clone)
@@ -55,7 +73,7 @@ class TorchSubject(Subject):
             _set_modes(model, change)
             bad = stack.enter_context(_tracing(model)) if change.trace else []
             stack.enter_context(torch.set_grad_enabled(change.steps > 0))
-            optimizers = self._optimizers(weights, change.lr) if change.steps else []
+            optimizers = self._fresh_optimizers(weights, change.lr) if change.steps else []
             outputs, losses = None, []
             for step in range(change.steps + 1):
                 logits = self._logits(model, call, inputs, change)
@@ -72,11 +90,11 @@ class TorchSubject(Subject):
         return Outcome(outputs=outputs, losses=losses, bad_module="".join(bad))
 
     def _inputs(
-        self, call: Call, change: Change, crop: tuple[slice, slice]
+        self, model: nn.Module, call: Call, change: Change, crop: tuple[slice, slice]
     ) -> tuple[dict[str, Any], bool]:
         """And whether they are cropped. Inputs of an unknown layout are run whole."""
         inputs = dict(call.inputs)
-        if is_transformers(self.model):
+        if is_transformers(model):
             inputs |= {name: None for name in FOR_THE_LOSS if name in call.positional}
             inputs = {n: v for n, v in inputs.items() if n not in FOR_THE_LOSS or v is None}
         if call.ids is None:
@@ -111,7 +129,9 @@ class TorchSubject(Subject):
             or (change.float32 and weight.dtype in (torch.float16, torch.bfloat16))
         ]
         trained = [weight for weight in replaced if weight.requires_grad and change.steps]
-        sandbox.require_room(sandbox.size_of(replaced) + 3 * sandbox.size_of(trained), self.device)
+        sandbox.require_room(
+            sandbox.size_of(replaced) + 3 * sandbox.size_of(trained), device_of(model)
+        )
         return {
             id(weight): nn.Parameter(
                 start.get(id(weight), weight.detach()).to(
@@ -122,7 +142,7 @@ class TorchSubject(Subject):
             for weight in replaced
         }
 
-    def _optimizers(self, weights: dict[int, torch.Tensor], lr: float) -> list[Optimizer]:
+    def _fresh_optimizers(self, weights: dict[int, torch.Tensor], lr: float) -> list[Optimizer]:
         trained = {key: weight for key, weight in weights.items() if weight.requires_grad}
         fresh = [sandbox.optimizer_like(each, trained) for each in self.optimizers]
         if not (groups := [group for each in fresh for group in each.param_groups]):
@@ -141,7 +161,7 @@ class TorchSubject(Subject):
         args = [inputs[name] for name in call.positional]
         kwargs = {name: value for name, value in inputs.items() if name not in call.positional}
         mixed = call.autocast is not None and not change.float32
-        with torch.autocast(self.device.type, call.autocast, mixed, cache_enabled=False):
+        with torch.autocast(device_of(model).type, call.autocast, mixed, cache_enabled=False):
             logits = logits_of(forward(*args, **kwargs))
         if logits is None:
             raise Unable("the model returns no logits")

@@ -3,8 +3,10 @@
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -36,25 +38,18 @@ class Surroundings:
         objects = [*known, *(value for _, value in variables(frames) if search)]
         for level in (slice(None), slice(len(objects), None)):
             objects += [held for each in objects[level] for held in _held_by(each)]
-        self._objects = objects
-
-    def tokenizer(self) -> Any:
         base = sys.modules.get("transformers.tokenization_utils_base")
-        return next(self._all(base.PreTrainedTokenizerBase), None) if base else None
+        tokenizers = _among(objects, base.PreTrainedTokenizerBase) if base else ()
+        self.tokenizer = next(iter(tokenizers), None)
+        self.records = _records(objects)
+        self._saved_steps = _saved_steps(objects)
+        # Weakly, so that whatever the script deletes is freed.
+        self._kept = list(map(weakref.ref, _among(objects, DataLoader | Optimizer | LRScheduler)))
 
     def loader(self) -> Any:
         """The one with the most rows is taken to be the training set's."""
         sized = [each for each in self._all(DataLoader) if hasattr(each.dataset, "__len__")]
         return max(sized, key=lambda loader: len(loader.dataset), default=None)
-
-    def records(self) -> list[Mapping[str, Any]]:
-        """Rows as the user wrote them."""
-        for each in self._objects:
-            listed = type(each) is list and each and type(each[0]) is dict
-            columns = each[0] if listed else each.column_names if _is_dataset(each) else ()
-            if "messages" in columns or "prompt" in columns:
-                return list(items_of(each))
-        return []
 
     def optimizers(self) -> list[Optimizer]:
         return [each for each in self._all(Optimizer) if not hasattr(each, "optimizer")]
@@ -68,16 +63,34 @@ class Surroundings:
         """Before the first update, from any part that believes the run to be under way."""
         scheduler = self.scheduler([optimizer])
         schedule = None if scheduler is None else scheduler.last_epoch
-        kept = (each.get(key) for each in self._all(dict) for key in list(each)[:16])
-        states = [s["state"] for s in kept if type(s) is dict and "param_groups" in s]
-        saved = max((steps_taken(state) or 0 for state in states), default=0)
         own = steps_taken(optimizer.state) if "betas" in optimizer.defaults else None
         # A schedule that is stepped before the optimiser is one ahead from the start.
-        run = max(saved, schedule if schedule and schedule > 1 else 0)
+        run = max(self._saved_steps, schedule if schedule and schedule > 1 else 0)
         return Resumed(run=run, optimizer=own, schedule=schedule) if run else None
 
     def _all(self, kind: type) -> Iterator[Any]:
-        return (each for each in self._objects if issubclass(type(each), kind))
+        return iter(_among([each() for each in self._kept], kind))
+
+
+def _among(objects: Iterable[Any], kind: Any) -> list[Any]:
+    return [each for each in objects if issubclass(type(each), kind)]
+
+
+def _records(objects: Iterable[Any]) -> list[Mapping[str, Any]]:
+    """Rows as the user wrote them."""
+    for each in objects:
+        listed = type(each) is list and each and type(each[0]) is dict
+        columns = each[0] if listed else each.column_names if _is_dataset(each) else ()
+        if "messages" in columns or "prompt" in columns:
+            return list(items_of(each))
+    return []
+
+
+def _saved_steps(objects: Iterable[Any]) -> int:
+    """By the optimiser in a checkpoint that the script has loaded."""
+    kept = (value for each in _among(objects, dict) for value in islice(dict.values(each), 16))
+    states = [each["state"] for each in kept if type(each) is dict and "param_groups" in each]
+    return max((steps_taken(state) or 0 for state in states), default=0)
 
 
 def steps_taken(state: Mapping[Any, Any]) -> int | None:
