@@ -1,5 +1,8 @@
 """Which layout a job gets, and which it is refused."""
 
+import gc
+import os
+
 import psutil
 import pytest
 import torch
@@ -7,16 +10,28 @@ import torch
 import tiny
 import truetune
 from training_kit import check, chosen
+from truetune.engine.memory import bytes_of
 from truetune.engine.mesh import tensor_parallel
 from truetune.engine.mesh.shelf import Shelf, layers_of
 from truetune.engine.objectives import NextToken
 
 
-def test_a_model_is_sharded_when_a_replica_does_not_fit(tmp_path):
+def test_a_model_is_sharded_when_a_replica_does_not_fit_and_is_never_whole(tmp_path, monkeypatch):
+    def fill(self, layer, fill=Shelf.fill):
+        fill(self, layer)
+        tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+        held = bytes_of(getattr(tensor, "_local_tensor", tensor) for tensor in tensors)
+        (tmp_path / f"held-{os.getpid()}").write_text(str(held - bytes_of(self.stored.values())))
+
+    monkeypatch.setattr(Shelf, "fill", fill)
     model = tiny.save(tmp_path, num_hidden_layers=8, intermediate_size=2048)  # 25 MiB of state
     report = check(model, method="full", devices=2, max_memory="24MiB", device="cpu")
     assert report.ok
     assert (chosen(report, "shard"), chosen(report, "optimizer")) == ("on", "adamw")
+    whole = (tmp_path / "model.safetensors").stat().st_size
+    at_last_layer = [int(path.read_text()) / whole for path in tmp_path.glob("held-*")]
+    assert len(at_last_layer) == 2
+    assert all(0.5 < share < 0.75 for share in at_last_layer), at_last_layer
 
 
 def test_layers_stay_in_the_checkpoints_file_until_they_are_filled(tmp_path):

@@ -39,11 +39,14 @@ def shard(
     policy = MixedPrecisionPolicy(machine.dtype, torch.float32, cast_forward_inputs=False)
     names = {parameter: name for name, parameter in wrapped.named_parameters()}
     for layer in layers:
+        wholes = set(layer.parameters())
         shelf.fill(layer)
         if splitter and layer in calls:
             _split_and_prove(layer, splitter, calls[layer], machine)
         if options.shard == "on":
             _fully_shard(layer, grid, **{"mp_policy": policy} if casts else {})
+        for replaced in wholes.difference(layer.parameters()):
+            replaced.data = replaced.new_empty(0)  # it is still a key here and on the shelf
     if options.shard == "on":
         # The output head works after the model's own forward pass, and needs its weights still.
         _fully_shard(model, grid, reshard_after_forward=False)

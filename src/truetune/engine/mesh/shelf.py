@@ -107,6 +107,7 @@ class _Mapped(loading.Checkpoint):
         # On the CPU and in the files' own dtype, transformers maps tensors and copies none.
         as_stored: Any = "auto"
         model, new_modules = super().load(torch.device("cpu"), as_stored, **arguments)
+        vars(model).pop("hf_device_map", None)  # or peft would take the model for an offloaded one
         self._move_buffers(model, device, dtype)
         self.shelf.put(model, device, dtype)
         model.config.dtype = model.config.get_text_config().dtype = dtype
