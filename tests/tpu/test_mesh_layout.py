@@ -151,6 +151,13 @@ def test_what_a_tpu_cannot_do_is_refused(llama, options, words):
         check(llama, device="tpu", **options)
 
 
+def test_a_loss_that_padding_would_change_is_refused(tmp_path):
+    model = tiny.save(tmp_path, "qwen3_moe", output_router_logits=True)
+    (finding,) = check(model, device="tpu").findings
+    assert (finding.severity, finding.fix) == ("error", "Pass --device cuda or cpu.")
+    assert "balancing loss" in finding.message
+
+
 def test_virtual_devices_stand_in_only_when_asked(llama, monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS")  # JAX has read it, and still looks only at the CPU
     with pytest.raises(UsageError, match=r"finds no TPU.*JAX_PLATFORMS=cpu"):
