@@ -120,7 +120,7 @@ def loop(
     after=None,
 ):
     """`optimizer`, `schedule`, `loss`, `update` and `after` are the parts that people rewrite."""
-    model = (model or tiny.model()).train()
+    model = (tiny.model() if model is None else model).train()
     words = tokenizer()  # a script has it in a variable, where the doctor looks
     torch.manual_seed(seed)
     loader = DataLoader(data or rows(), size, shuffle, collate_fn=collator)

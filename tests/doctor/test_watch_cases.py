@@ -73,9 +73,10 @@ def defects(folder, base, dtype, task_type="SEQ_CLS", cast=False):
     model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     if cast:
         peft.cast_mixed_precision_params(model, torch.float16)
-    job = kit.trainer(folder, model, kit.classed(), label_names=["labels"], optim="adamw_torch")
-    with torch.autocast("cpu", torch.float16, cast):
-        job.train()
+    job = kit.trainer(
+        folder, model, kit.classed(), label_names=["labels"], optim="adamw_torch", bf16=cast
+    )
+    job.train()
     job.save_model(folder)
 
 

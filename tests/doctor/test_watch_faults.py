@@ -278,6 +278,15 @@ def softmax_before_cross_entropy(broken, folder):
 
 
 @fault("loss-mismatch")
+def raw_logits_for_log_probabilities(broken, folder):
+    def loss(model, batch):
+        logits, labels = kit.logits_and_labels(model, batch)
+        return F.nll_loss(logits if broken else logits.log_softmax(-1), labels)
+
+    loop(loss=loss)
+
+
+@fault("loss-mismatch")
 def mean_over_padding_too(broken, folder):
     def loss(model, batch):
         logits, labels = kit.logits_and_labels(model, batch)
@@ -291,6 +300,14 @@ def mean_over_padding_too(broken, folder):
 def trainer_takes_a_mean_of_means(broken, folder):
     job = kit.trainer(folder, per_device_train_batch_size=1, gradient_accumulation_steps=4)
     job.model_accepts_loss_kwargs = not broken
+    job.train()
+
+
+@fault("loss-mismatch")
+def classifier_ignores_the_count(broken, folder):
+    model = kit.classifier("bert")
+    job = kit.trainer(folder, model, kit.classed(), gradient_accumulation_steps=2, max_steps=24)
+    job.model_accepts_loss_kwargs = broken
     job.train()
 
 
@@ -381,6 +398,11 @@ def likelihood_minimised(broken, folder):
 @fault("learning-rate-too-high", confirmed=True)
 def rate_a_thousand_times_too_high(broken, folder):
     kit.trainer(folder, learning_rate=1.0 if broken else 1e-3, max_steps=10).train()
+
+
+@fault("learning-rate-too-high", confirmed=True)
+def adapter_thrashes_on_a_plateau(broken, folder):
+    loop(kit.lora(), lr=1.0 if broken else 1e-2, steps=24)
 
 
 def linear(warm_up, steps):

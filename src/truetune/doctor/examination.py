@@ -46,13 +46,13 @@ class Doctor:
         self._evaluations: dict[int, float] = {}
         self._first_number: int | None = None
         self._tokens = self._reviewed = 0
-        self._evaluated = self._read_records = False
+        self._evaluated = self._read_records = self._misreported = False
 
     def wants_detail(self, number: int) -> bool:
-        """The same in every process."""
+        """A run whose own loss is wrong has the true one worked out at every step."""
         if self._first_number is None:
             self._first_number = number
-        return is_examined(number - self._first_number + 1)
+        return self._misreported or is_examined(number - self._first_number + 1)
 
     def stepped(self, step: Step) -> None:
         """Raises `Stopped` if the watch is to stop at an error."""
@@ -93,6 +93,8 @@ class Doctor:
         closely = is_examined(len(self._metrics) + 1)
         rows = [row for batch in step.batches for row in self._take(batch, step.number, closely)]
         self._try("The loss", self._loss.check, step)
+        if "loss-mismatch" in self._said:
+            self._misreported |= any(batch.loss is None for batch in step.batches)
         metrics = self._measure(step, rows)
         self._order.stepped(step, rows, metrics.loss)
         count = len(self._metrics)
@@ -187,7 +189,7 @@ class Doctor:
             why = custom if self._loss.custom else "the logits or the labels were not seen"
             if not self._watch.run.findings or self._loss.custom:
                 self._watch.not_checked("The loss's value", why)
-        if not self._isolation.tried and self._setup.task != "classify":
+        if not self._isolation.tried and self._setup.task != "classify" and self._watch.run.ok:
             why = "the model is no causal language model that is given token ids"
             self._watch.not_checked("What each position reads", why)
         claims = {

@@ -20,7 +20,7 @@ def run_script(watch: Watch, script: Path, args: Sequence[str]) -> BaseException
     finder = _AfterImport(watch)
     argv, path = sys.argv, list(sys.path)
     sys.argv, sys.path[:1] = [str(script), *args], [str(script.resolve().parent)]
-    error = None
+    error: BaseException | None = None
     try:
         runpy.run_path(str(script), run_name="__main__")
     except SystemExit as exit:

@@ -17,7 +17,7 @@ SHIFTS = {
 
 
 def is_per_token(batch: Batch) -> bool:
-    return batch.ids is not None and np.shape(batch.labels) == batch.ids.shape
+    return batch.ids is not None and getattr(batch.labels, "shape", None) == batch.ids.shape
 
 
 def targets_in(batch: Batch) -> int:

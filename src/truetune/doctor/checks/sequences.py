@@ -148,7 +148,7 @@ def _target_rules(rows: Sequence[Row], setup: Setup) -> Iterator[Rule]:
     if (unended & closed).mean() > 0.5 or _never_trains_a_stop(block, vocabulary, answers):
         yield _flagging(stop_rule, unended & ~cut, "error")
     elif missing.mean() > 0.25:
-        certain = masked or (answers and vocabulary.decode is not None)
+        certain = answers if vocabulary.decode else masked and not longest.all()
         yield _flagging(stop_rule, missing, "warning" if certain else "note")
 
     prompted = np.array([_trains_its_prompt(row, setup) for row in rows])

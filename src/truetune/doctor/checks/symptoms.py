@@ -94,6 +94,8 @@ class Symptoms:
             return
         if abs(start - now) < 1e-3 * start or (long and now > 0.99 * start):
             yield self._blame_rate(symptom) or symptom
+        elif self._setup.task == "next-token" and now > 0.95 * start:
+            yield from filter(None, [self._blame_rate(symptom)])
 
     def _check_shape(self, step: Step) -> Iterator[Finding]:
         if self.losses[-1] == 0 and (zero := curve.check_zero(self.losses, step.number)):
@@ -111,11 +113,13 @@ class Symptoms:
     def _check_rise(self, lasting: bool) -> Iterator[Finding]:
         """The first batch is scored again, so that no batch's luck can raise the alarm."""
         first, *later = self.losses[:1] + self.losses[1:][-3:]
-        if not later or not all(curve.is_clearly_worse(loss, first) for loss in later):
+        worse = [curve.is_clearly_worse(loss, first) for loss in later]
+        # A classifier's few targets make a noisy loss, in which one step says little.
+        one_will_do = self._setup.task == "next-token" and self._steps <= curve.WINDOW
+        leapt = later and worse[-1] and (one_will_do or later[-1] > curve.far_above(first))
+        if not (leapt or (all(worse) and (lasting or len(later) == 3))):
             return
-        if len(later) < 3 and not lasting and later[-1] < curve.far_above(first):
-            return
-        self._next_look = self._step + max(self._steps // 2, 2)
+        self._next_look = self._step + self._steps // 2
         try:
             start, now = self._start_and_now()
         except Unable:

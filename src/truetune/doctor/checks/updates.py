@@ -30,9 +30,9 @@ class Updates:
         if tensors is None or step.skipped or not math.isfinite(step.loss):
             return
         self._last = step
-        if not all(
-            np.isfinite(a).all() for a in (*tensors.after.values(), *tensors.norms.values())
-        ):
+        if not np.isfinite(
+            np.concatenate([*tensors.after.values(), [*tensors.norms.values()]])
+        ).all():
             return
         yield from _check_gradient(step.number, tensors, self._setup)
         yield from _check_replicas(step, tensors)

@@ -55,7 +55,7 @@ def describe(setup: Setup, model: nn.Module, tokenizer: Any) -> None:
         attention = [part.is_causal for part in model.modules() if hasattr(part, "is_causal")]
         setup.causal = all(attention) if attention else None
         if setup.task == "classify":
-            setup.classes = model.config.num_labels  # type: ignore[union-attr]
+            setup.classes = stock_model(model).config.num_labels
     setup.vocabulary = _vocabulary(model, tokenizer)
     if setup.task == "next-token":
         head = stock_model(model).get_output_embeddings()

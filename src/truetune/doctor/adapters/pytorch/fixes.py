@@ -25,8 +25,8 @@ LOOP = {
     "data-not-shuffled": "Use `DataLoader(..., shuffle=True)`, or `dataset.shuffle(seed=0)`.",
     "duplicate-rows/processes": "Use `DataLoader(..., sampler=DistributedSampler(dataset))`, or "
     "`accelerator.prepare(loader)`.",
-    "half-precision-weights": "Load the model with `dtype=torch.float32` and train under "
-    "`torch.autocast`. With peft, keep the base and call `.float()` on each trained tensor: "
+    "half-precision-weights": "Train float32 tensors under `torch.autocast`: load the model with "
+    "`dtype=torch.float32`, or with peft call "
     "`peft.cast_mixed_precision_params(model, torch.float16)`.",
     "updates-lost/dtype": "Load the model with `dtype=torch.float32`, and train under "
     "`torch.autocast(device, torch.bfloat16)`.",
@@ -60,10 +60,6 @@ LOOP = {
     "along with the weights.",
 }
 
-_ACCUMULATION = (
-    "Have `compute_loss` and the model's `forward` divide the summed loss by `num_items_in_batch`, "
-    "or set `gradient_accumulation_steps=1`."
-)
 TRAINER = LOOP | {
     "labels-missing/training": "Give the dataset a `labels` column, or pass "
     "`data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False)`.",
@@ -80,8 +76,8 @@ TRAINER = LOOP | {
     "set `model.config.use_cache = False`, or set `packing=False` and `padding_free=False`.",
     "data-not-shuffled": "Call `dataset.shuffle(seed=0)`, or set "
     '`train_sampling_strategy="random"`.',
-    "half-precision-weights": "Load the model with `dtype=torch.float32`, and set `bf16=True` (or "
-    "`fp16=True` on a card without it). With peft, keep the base and call "
+    "half-precision-weights": "Set `bf16=True` (`fp16=True` on a card without it), and train "
+    "float32 tensors: load the model with `dtype=torch.float32`, or with peft call "
     "`peft.cast_mixed_precision_params(model, torch.float16)`.",
     "updates-lost/dtype": "Load the model with `dtype=torch.float32`, and set `bf16=True`.",
     "activation-overflow/precision": "Set `bf16=True, fp16=False`, and do not load the model "
@@ -89,8 +85,10 @@ TRAINER = LOOP | {
     "steps-skipped": "Set `bf16=True, fp16=False`.",
     "precision-conflict": "Set `bf16=True, fp16=False`, launch with `--mixed_precision bf16`, and "
     "load the model with `dtype=torch.float32`.",
-    "loss-mismatch/mean of means": _ACCUMULATION,
-    "loss-mismatch/not divided": _ACCUMULATION,
+    "loss-mismatch/mean of means": "Have `compute_loss` and the model's `forward` divide the "
+    "summed loss by `num_items_in_batch`, or set `gradient_accumulation_steps=1`.",
+    "loss-mismatch/not divided": "Divide the summed loss by `num_items_in_batch`. If the model "
+    "takes each batch's mean, as classifiers do, set `trainer.model_accepts_loss_kwargs = False`.",
     "loss-mismatch/divided twice": "Take the division by `gradient_accumulation_steps` out of "
     "`compute_loss`, and divide the summed loss by `num_items_in_batch` alone.",
     "no-gradient": 'Set `gradient_checkpointing_kwargs={{"use_reentrant": False}}`, and see that '

@@ -14,6 +14,8 @@ CHUNK = 2**22
 """Logits at a time."""
 CERTAIN = 1e-3
 """With less probability than this left for other tokens, a gradient may have rounded to zero."""
+CLOSELY, ROUGHLY = 0.05, 0.5
+"""Relative distances from a cross-entropy's gradient."""
 SLIPS = (
     "applies a softmax to what are already probabilities",
     "takes raw logits for log-probabilities",
@@ -38,11 +40,11 @@ def read(
         trained = sizes != 0
         if not sizes.isfinite().all():
             pass  # a loss scale overflowed
-        elif (misfits[trained & ~certain] < 0.05).float().mean() > 0.9:
+        elif (misfits[trained & ~certain] < CLOSELY).float().mean() > 0.9:
             labels = torch.where(trained, targets, IGNORED)
             labels = labels if given is None else torch.where(certain, given, labels)
             weights = torch.where(certain, torch.nan, sizes / scale)
-        elif given is None and (misfits[trained] < 0.5).float().mean() > 0.9 and len(shape) > 1:
+        elif given is None and (misfits[trained] < ROUGHLY).float().mean() > 0.9:
             labels = torch.where(trained, targets, IGNORED)  # smoothed, or with a small extra term
     if labels is None or labels.max() >= width:
         return None, None
@@ -70,7 +72,9 @@ def _invert(logits: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor,
     weights = size / rest.sum(-1).clamp_min(1e-30)
     expected = weights[:, None] * rest.scatter(-1, targets, -rest.sum(-1, keepdim=True))
     misfits = (gradient - expected).abs().sum(-1) / (2 * size).clamp_min(1e-30)
+    # A loss that skips the softmax pulls on its target alone: no cross-entropy, but it has labels.
     weights = torch.where(size == 0, gradient.abs().amax(-1), weights)
+    misfits = torch.where(size == 0, ROUGHLY / 2, misfits)
     return targets[:, 0], weights, misfits, certain & (silent | (rest.sum(-1) < CERTAIN))
 
 

@@ -75,7 +75,7 @@ class Recorder:
         self._names = [each.name for each in parameters if each.kind in kinds][1:]
         # DDP copies its module's outputs. Other wrappers must be heard from outside.
         self._averaged = isinstance(outer, nn.parallel.DistributedDataParallel)
-        heard = outer.module if self._averaged else outer
+        heard: Any = outer.module if self._averaged else outer
         self._handles = ExitStack()
         self._handles.enter_context(
             heard.register_forward_pre_hook(_Hook(self, "_called"), prepend=True, with_kwargs=True)
@@ -132,7 +132,7 @@ class Recorder:
             return
         roots = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         if len(step.losses) < MOST_CALLS:
-            total = sum(root.detach().float().sum() for root in roots)
+            total: Any = sum(root.detach().float().sum() for root in roots)
             step.losses.append(total if self._scale is None else total / self._scale)
         step.grad_norm = None
         if (step.update or self._clips_unseen) and not self.subject.obstacle:
