@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from peft import AutoPeftModel, AutoPeftModelForCausalLM
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import tiny
@@ -99,6 +99,22 @@ def test_text_inside_a_vision_wrapper_keeps_its_names_and_its_tower(
         moved = [name for name, weight in loaded if "lora_B" in name and weight.any()]
     assert moved
     assert all("language_model" in name or "lm_head" in name for name in moved)
+
+
+def test_mxfp4_experts_are_unpacked_so_that_gradients_pass_through_them(tmp_path):
+    model = tmp_path / "model"
+    tiny.save(model, "gpt_oss", intermediate_size=32)
+    weights = load_file(model / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        weights[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full(shape, 122, dtype=torch.uint8)
+    save_file(weights, model / "model.safetensors")
+    config = json.loads((model / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (model / "config.json").write_text(json.dumps(config))
+    fast_and_plain(model, tmp_path, 0.05, precision="bf16", steps=12)
 
 
 def test_experts_that_lora_passes_over_are_reported(tmp_path):

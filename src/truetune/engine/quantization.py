@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
 from truetune.findings import UsageError
 
 BYTES_PER_WEIGHT = {"4bit": 0.52, "8bit": 1.0}
+UNPACKED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 def is_available() -> bool:
@@ -34,6 +35,8 @@ def of_checkpoint(config: Any) -> str | None:
 
 def arguments(config: Any, quantize: str, dtype: torch.dtype, spared: list[str]) -> dict[str, Any]:
     """For `from_pretrained`. `spared` modules keep their precision."""
+    if unpack := UNPACKED.get(of_checkpoint(config) or ""):  # their kernels have no backward pass
+        return {"quantization_config": unpack(dequantize=True)}
     if quantize not in BYTES_PER_WEIGHT or of_checkpoint(config):
         return {}
     require(f"--quantize {quantize}")

@@ -18,7 +18,8 @@ def first_choices(asked: Options, quantised_as: str | None) -> list[Choice]:
         raise UsageError(
             f"The model is quantised already, as {quantised_as}. Leave --quantize out."
         )
-    if full and (quantised_as or asked.quantize in quantization.BYTES_PER_WEIGHT):
+    packed = quantised_as and quantised_as not in quantization.UNPACKED
+    if full and (packed or asked.quantize in quantization.BYTES_PER_WEIGHT):
         raise UsageError(
             "Quantised weights cannot be trained. Use --method lora, or no quantisation."
         )
