@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import Field, fields
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -14,10 +15,21 @@ CONFIG_HELP = "The same options as YAML. Flags win."
 
 def takes_options(command: Callable[..., None]) -> Callable[..., None]:
     """Fill a command's `**options` from `--config` and the flags. One not given is None."""
+    config = typer.Option("--config", metavar="FILE", help=CONFIG_HELP)
+    return _with(command, [_parameter("config", str, config), *map(_flag_for, fields(Options))])
+
+
+def takes_run_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The same for a command on a finished run, whose own settings are the defaults."""
+    known = {option.name: option for option in fields(Options)}
+    fresh = ("device", "trust_remote_code")
+    flags = [_flag_for(known[name], "" if name in fresh else "the run's") for name in names]
+    return partial(_with, flags=flags)
+
+
+def _with(command: Callable[..., None], flags: list[inspect.Parameter]) -> Callable[..., None]:
     *own, _ = inspect.signature(command).parameters.values()
-    config = _parameter("config", str, typer.Option("--config", metavar="FILE", help=CONFIG_HELP))
-    signature = inspect.Signature([*own, config, *map(_flag_for, fields(Options))])
-    command.__signature__ = signature  # type: ignore[attr-defined]
+    command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
     return command
 
 
@@ -39,8 +51,8 @@ def default_in_words(option: Field[Any]) -> str:
     return f"{option.default:g}" if isinstance(option.default, float) else str(option.default)
 
 
-def _flag_for(option: Field[Any]) -> inspect.Parameter:
-    default = default_in_words(option)
+def _flag_for(option: Field[Any], default: str = "") -> inspect.Parameter:
+    default = default or default_in_words(option)
     declared = typer.Option(
         spelling(option),
         metavar=None if is_switch(option) else option.metadata["kind"].metavar,

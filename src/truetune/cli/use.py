@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from truetune import api
+from truetune.cli.flags import takes_run_options
 from truetune.display import predictions
 from truetune.display.scores import show_scores
 from truetune.display.screen import Screen
@@ -18,6 +19,8 @@ from truetune.display.wording import printable
 from truetune.findings import UsageError
 
 NEW_CHAT = "/new"
+MODEL_OPTIONS = ("system", "device", "precision", "trust_remote_code")
+ROW_OPTIONS = ("columns", "max_length", "overlong", "bad_rows")
 
 
 def _text(metavar: str, help: str) -> Any:
@@ -25,25 +28,12 @@ def _text(metavar: str, help: str) -> Any:
 
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
-Columns = Annotated[
-    str | None, _text("ROLE=NAME,...", "Default: the run's, or else from the column names.")
-]
-System = Annotated[
-    str | None, _text("TEXT", "A system prompt for rows that have none. Default: the run's.")
-]
-BadRows = Annotated[str | None, _text("stop|drop", "As in train. Default: the run's.")]
-Overlong = Annotated[str | None, _text("stop|drop|truncate", "As in train. Default: the run's.")]
-MaxLength = Annotated[str | None, _text("N", "As in train. Default: the run's.")]
-Device = Annotated[str | None, _text("cuda|cpu|mps", "Default: an accelerator if there is one.")]
-Precision = Annotated[str | None, _text("fp32|bf16|fp16", "Default: as in train.")]
-TrustRemoteCode = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Run the code that the model brings.")
-]
 MaxNewTokens = Annotated[
     int | None, _text("N", "The most tokens in an answer. Default: twice the data's longest.")
 ]
 
 
+@takes_run_options(*ROW_OPTIONS, *MODEL_OPTIONS)
 def evaluate(
     context: typer.Context,
     run: Run,
@@ -57,23 +47,18 @@ def evaluate(
     ] = None,
     limit: Annotated[int | None, _text("N", "Evaluate on a seeded sample of N rows.")] = None,
     max_new_tokens: MaxNewTokens = None,
-    columns: Columns = None,
-    system: System = None,
-    max_length: MaxLength = None,
-    overlong: Overlong = None,
-    bad_rows: BadRows = None,
-    device: Device = None,
-    precision: Precision = None,
-    trust_remote_code: TrustRemoteCode = False,
+    **options: Any,
 ) -> None:
     """Score the tuned model beside its base: loss, exact match, accuracy, F1."""
-    result = api.evaluate(observer=context.obj, **_without(context.params, "as_json"))
+    options |= {"answer_pattern": answer_pattern, "max_new_tokens": max_new_tokens, "limit": limit}
+    result = api.evaluate(run, data, observer=context.obj, **options)
     if as_json:
         Screen().verbatim([json.dumps(result, indent=2)])
     else:
         show_scores(Screen(), result)
 
 
+@takes_run_options(*ROW_OPTIONS, *MODEL_OPTIONS)
 def predict(
     context: typer.Context,
     run: Run,
@@ -82,20 +67,12 @@ def predict(
         Path | None, _text("FILE", "A new .jsonl or .csv file. Default: standard output.")
     ] = None,
     max_new_tokens: MaxNewTokens = None,
-    columns: Columns = None,
-    system: System = None,
-    max_length: MaxLength = None,
-    overlong: Overlong = None,
-    bad_rows: BadRows = None,
-    device: Device = None,
-    precision: Precision = None,
-    trust_remote_code: TrustRemoteCode = False,
+    **options: Any,
 ) -> None:
     """Give an answer or a label for each row, in order."""
     if out:
         predictions.refuse_unfit(out)
-    options = _without(context.params, "data", "out", "max_new_tokens")
-    tuned = api.load(observer=context.obj, **options)
+    tuned = api.load(run, observer=context.obj, **options)
     rows = tuned.predictions(data, max_new_tokens=max_new_tokens)
     if out:
         predictions.write(out, rows, tuned.labels)
@@ -104,20 +81,18 @@ def predict(
         Screen().verbatim(map(predictions.json_line, rows))
 
 
+@takes_run_options(*MODEL_OPTIONS)
 def chat(
     context: typer.Context,
     run: Run,
     prompt: Annotated[
         str | None, _text("TEXT", "Answer this and end. Default: each line that you type.")
     ] = None,
-    system: Annotated[str | None, _text("TEXT", "The system prompt. Default: the run's.")] = None,
     max_new_tokens: MaxNewTokens = None,
-    device: Device = None,
-    precision: Precision = None,
-    trust_remote_code: TrustRemoteCode = False,
+    **options: Any,
 ) -> None:
     """Talk to the tuned model."""
-    tuned = api.load(observer=context.obj, **_without(context.params, "prompt", "max_new_tokens"))
+    tuned = api.load(run, observer=context.obj, **options)
 
     def say(messages: str | list[dict[str, Any]]) -> str:
         answer = tuned.chat(messages, max_new_tokens=max_new_tokens, on_text=_stream)
@@ -161,7 +136,3 @@ def _lines(cue: str) -> Iterator[str]:
 
 def _stream(piece: str) -> None:
     print(printable(piece), end="", flush=True)
-
-
-def _without(parameters: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: value for name, value in parameters.items() if name not in names}
