@@ -290,7 +290,7 @@ class Options:
     )
 
     device: DeviceName | None = _option(
-        "Machine", _one_of(DeviceName), "Where to train.", derived="an accelerator if there is one"
+        "Machine", _one_of(DeviceName), "Where to run.", derived="an accelerator if there is one"
     )
     devices: int | None = _option(
         "Machine", COUNT, "How many devices to train on.", derived="all accelerators present"
