@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -117,6 +117,12 @@ def _evaluation(value: Any) -> Any:
     return value
 
 
+def _shard(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads on and off so
+        return "on" if value else "off"
+    return _one_of(Shard).read(value)
+
+
 def _size(value: Any) -> int:
     match = re.fullmatch(r"([\d.]+) *(?:([kmgt])(i?)b?|b)?", str(value).strip().lower())
     if not match:
@@ -135,6 +141,7 @@ POSITIVE = _number(float, "a number above 0", lambda x: x > 0)
 NOT_NEGATIVE = _number(float, "a number from 0", lambda x: x >= 0)
 SHARE = _number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
 WARMUP = _number(float, "whole steps, or a share below 1", lambda x: 0 <= x < 1 or x == abs(x // 1))
+SHARD = replace(_one_of(Shard), read=_shard)
 COLUMNS = Kind("ROLE=NAME,...", f"ROLE=NAME pairs with roles {', '.join(COLUMN_ROLES)}", _columns)
 
 
@@ -297,7 +304,7 @@ class Options:
     )
     shard: Shard = _option(
         "Machine",
-        _one_of(Shard),
+        SHARD,
         "Spread weights and optimiser state over the devices. auto does if a replica does not fit.",
         "auto",
     )

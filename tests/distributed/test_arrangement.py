@@ -14,6 +14,7 @@ from truetune.engine.memory import bytes_of
 from truetune.engine.mesh import tensor_parallel
 from truetune.engine.mesh.shelf import Shelf, layers_of
 from truetune.engine.objectives import NextToken
+from truetune.options import Options
 
 
 def test_a_model_is_sharded_when_a_replica_does_not_fit_and_is_never_whole(tmp_path, monkeypatch):
@@ -60,6 +61,12 @@ def test_a_wrong_split_is_found_before_training(llama, monkeypatch):
 def test_a_model_whose_products_are_fused_is_not_split(tmp_path):
     with pytest.raises(truetune.UsageError, match=r"qkv_proj .* Use --shard on"):
         check(tiny.save(tmp_path, "phi3"), tensor_parallel=2, device="cpu")
+
+
+def test_yaml_takes_on_and_off_as_they_are_written(tmp_path):
+    for word in ("on", "off", "auto"):
+        (tmp_path / "job.yaml").write_text(f"shard: {word}")
+        assert Options.gather(tmp_path / "job.yaml").shard == word
 
 
 @pytest.mark.parametrize(

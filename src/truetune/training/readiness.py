@@ -156,14 +156,14 @@ def make_ready(job: Job, journal: Journal) -> Layout:
 
 def _proved_layout(job: Job, journal: Journal, may_widen: bool) -> Layout:
     journal.observer.stage("Loading the weights")
-    layout, rows = job.load(), job.proof_rows()
-    if job.memory:
-        layout.follow(job.memory)
-    steps = list(islice(job.steps(), STEPS_LOOKED_AT))
+    rows, steps = job.proof_rows(), list(islice(job.steps(), STEPS_LOOKED_AT))
     workload = Workload(steps, job.schedule.steps, job.longest)
-    journal.observer.stage("Proving the loss")
     with ExitStack() as on_failure:
+        layout = job.load()
         on_failure.callback(layout.close)
+        if job.memory:
+            layout.follow(job.memory)
+        journal.observer.stage("Proving the loss")
         while True:
             try:
                 choose_path(layout, rows, workload, job.options, journal, job.encoder)
