@@ -10,6 +10,7 @@ HEALTHY = ["shuffled", "other_seed", "accumulated", "partly_frozen", "with_a_sta
 FAULTY = {
     "in_order": "data-not-shuffled",
     "updates_round_away": "updates-lost",
+    "state_thrown_away": "optimizer-state-lost",
     "result_thrown_away": "weights-not-updated",
 }
 

@@ -12,6 +12,11 @@ CASE = {"answer-truncated", "start-token-doubled", "updates-lost"}
 ON_BOTH = ["twins", "accumulated", "rate_too_high", "raw_scores_as_probabilities"]
 # Each run on JAX costs seconds of compiling, so what is the same on both is tried on torch.
 HEALTHY = ["masked", "loss_scaled", "classifier", "regression"]
+FAULTY = {
+    "unshifted": "labels-misaligned",
+    "trained_on_padding": "loss-on-padding",
+    "frozen": "no-gradient",
+}
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +26,7 @@ def on_jax(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_torch(tmp_path_factory):
-    names = [*ON_BOTH, *HEALTHY, "unshifted"]
+    names = [*ON_BOTH, *HEALTHY, *FAULTY]
     return results(tmp_path_factory.mktemp("torch"), "keras_runs.py", names, "torch")
 
 
@@ -91,5 +96,6 @@ def test_stop_ends_the_run_at_a_wrong_loss_and_leaves_the_model_whole(runs):
     assert np.isfinite(np.frombuffer(bytes.fromhex(run["weights"]), "float32")).all()
 
 
-def test_labels_that_nobody_shifted(on_torch):
-    assert alarms(on_torch["unshifted"]) == ["labels-misaligned"]
+@pytest.mark.parametrize(("name", "code"), FAULTY.items())
+def test_faults_are_named(on_torch, name, code):
+    assert alarms(on_torch[name]) == [code]

@@ -155,6 +155,12 @@ def test_a_run_folder_gives_its_recorded_cause_and_no_echo(tmp_path):
     assert [(f.code, f.confirmed) for f in explain(tmp_path).findings] == [("updates-lost", False)]
 
 
+def test_a_gradient_norm_that_watch_could_not_see_is_no_fault():
+    line = '{{"step": {}, "loss": 2.0, "grad_norm": "nan", "skipped": false}}\n'
+    found = explain(io.StringIO("".join(map(line.format, range(1, 40))))).findings
+    assert [each.code for each in found] == ["loss-flat"]
+
+
 def test_the_command_draws_the_curve_and_gives_causes(command):
     status, out, _ = command(given=BROKEN)
     assert status == 1

@@ -101,6 +101,18 @@ def result_thrown_away():
     return watched(compiled(OPTIMIZER), run)
 
 
+def state_thrown_away():
+    optimizer = optax.adam(1e-2)
+
+    def run(step):
+        params = initial(jnp.bfloat16)
+        for batch in data(shuffle=True):
+            params, _, _ = step(params, optimizer.init(params), batch)
+        return params
+
+    return watched(compiled(optimizer), run)
+
+
 def no_step():
     return watched(jax.jit(jnp.sin), lambda step: step(jnp.ones(3)))
 

@@ -125,6 +125,16 @@ def unshifted():
     return watched(language_model(), lambda model: model.fit(inputs, inputs, 8, 2, verbose=0))
 
 
+def trained_on_padding():
+    return watched(language_model(), lambda model: fit(model, PADDED))
+
+
+def frozen():
+    model = language_model()
+    model.trainable = False
+    return watched(model)
+
+
 def rate_too_high():
     return watched(language_model(optimizers.Adam(3.0)))
 

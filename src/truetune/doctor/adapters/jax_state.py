@@ -82,6 +82,8 @@ class Places:
     loss: int
     lr: int | None
     grad_norm: int | None
+    updates: int | None
+    """optax's count of them."""
     accumulates: bool
 
 
@@ -108,6 +110,7 @@ def find(arguments: Mapping[str, Any], results: Any) -> Places | None:
         if _is_twin(given[weights[name]], leaf.shape, leaf.words[leaf.words.index("mu") + 1 :])
     }
     lr, norm = _named(scalars, RATES), _named(figures, ("grad_norm", "gradient_norm"))
+    count = _named([leaf for leaf in returned if leaf.in_optimizer], ("count",))
     trained = means or weights
     return Places(
         weights={name: weights[name] for name in trained},
@@ -117,6 +120,7 @@ def find(arguments: Mapping[str, Any], results: Any) -> Places | None:
         loss=loss.place,
         lr=lr.place if lr else None,
         grad_norm=norm.place if norm else None,
+        updates=count.place if count else None,
         accumulates=any("mini_step" in leaf.words for leaf in given),
     )
 

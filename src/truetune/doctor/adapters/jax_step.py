@@ -16,9 +16,9 @@ import jax.numpy as jnp
 
 from truetune.doctor.adapters import jax_state
 from truetune.doctor.adapters.arrays import LAG, precision_of, sample
+from truetune.doctor.adapters.guard import Guard
 from truetune.doctor.evidence import Ending, Setup, Step, Subject, Tensors, Unable, Vocabulary
 from truetune.doctor.session import Watch
-from truetune.findings import Stopped
 
 STILL_STEPS = 16
 """A warm-up may hold the weights still at first, but not for this long."""
@@ -29,6 +29,8 @@ FIXES = {
     "half-precision-weights": "Keep params in jnp.float32, and cast them inside the loss.",
     "weights-not-updated/stuck": "Return optax.apply_updates(params, updates) from the step, and "
     "see that the learning rate is above zero.",
+    "optimizer-state-lost": "Call optimizer.init once, and pass the opt_state that the step "
+    "returns to its next call.",
     "weights-not-updated/undone": "Pass the params that the step returns to its next call.",
 }
 NO_STEP = "it does not both return a scalar loss and take and return the weights in one structure"
@@ -91,6 +93,7 @@ class Taken:
     before: dict[str, Any] | None
     after: dict[str, Any] | None = None
     means: dict[str, Any] | None = None
+    updates: Any = None
     figures: tuple[Any, ...] = ()
 
 
@@ -105,7 +108,7 @@ class WatchedStep:
         self._pending: list[Taken] = []
         self._number = 0
         self._moved: set[str] = set()
-        self._aside = False
+        self._guard = Guard(watch, "The JAX step")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._watch if name in ("findings", "close", "run") else self._step, name)
@@ -120,10 +123,13 @@ class WatchedStep:
         self._watch.close(error)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        taken = None if self._aside else self._guarded(self._before, args, options)
+        taken = None
+        with self._guard():
+            taken = None if self._guard.aside else self._before(args, options)
         results = self._step(*args, **options)
         if taken:
-            self._guarded(self._after, taken, results)
+            with self._guard():
+                self._after(taken, results)
         return results
 
     def _before(self, args: tuple[Any, ...], options: dict[str, Any]) -> Taken | None:
@@ -155,7 +161,7 @@ class WatchedStep:
         )
         places = jax_state.find(arguments, shapes()) if self._certain or has_optimizer else None
         if places is None:
-            self._aside = True
+            self._guard.aside = True
             if self._certain:
                 raise Unable(NO_STEP)
             return
@@ -176,6 +182,7 @@ class WatchedStep:
         if taken.before:
             taken.after = _sampled(_at(places.new_weights, leaves))
             taken.means = _sampled(_at(places.new_means, leaves))
+            taken.updates = None if places.updates is None else leaves[places.updates].copy()
         self._pending.append(taken)
 
     def _report(self) -> None:
@@ -213,28 +220,14 @@ class WatchedStep:
             before={name: before[name] for name in before if name in names},
             after={name: after[name] for name in before if name in names},
             applied=means,
+            updates=None if taken.updates is None else int(taken.updates),
         )
 
     def _finish(self) -> None:
-        if not self._aside:
+        if not self._guard.aside:
             self._report()
-            self._aside = True
+            self._guard.aside = True
             self._doctor.finish(Ending(complete=self._watch.error is None))
-
-    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        """After a fault of its own the adapter has lost count, so it stands aside for good."""
-        with self._watch.shield():
-            try:
-                return action(*args)
-            except Stopped:
-                raise
-            except Unable as reason:
-                self._aside = True
-                self._watch.not_checked("The JAX step", str(reason))
-            except Exception:
-                self._aside = True
-                raise
-        return None
 
 
 def _at(places: dict[str, int], leaves: list[Any]) -> dict[str, Any]:

@@ -12,14 +12,14 @@ import keras
 import numpy as np
 
 from truetune.doctor.adapters.arrays import LAG
+from truetune.doctor.adapters.guard import Guard
 from truetune.doctor.adapters.keras_backends import Backend, backend_of
 from truetune.doctor.adapters.keras_subject import KerasSubject
 from truetune.doctor.adapters.keras_updates import Samples, Updates
 from truetune.doctor.adapters.keras_words import diluted
 from truetune.doctor.checks.labels import targets_in
-from truetune.doctor.evidence import Batch, Ending, Step, Unable
+from truetune.doctor.evidence import Batch, Ending, Step
 from truetune.doctor.session import Watch
-from truetune.findings import Stopped
 
 MOST_TESTED = 256
 """Batches of an evaluation whose rows are compared with the training rows."""
@@ -101,7 +101,8 @@ class Fit(keras.callbacks.Callback):
         self._tested: list[Any] = []
         self._number = len(watch.run.metrics)
         """Of the last step that the doctor has heard of."""
-        self.running = self._failed = self._shuffled = self._whole = self._told = False
+        self._guard = Guard(watch, "The Keras model")
+        self.running = self._shuffled = self._whole = self._told = False
 
     def carries_on(self, model: Any) -> bool:
         return model is self._watched and model.optimizer is self._optimizer
@@ -122,34 +123,34 @@ class Fit(keras.callbacks.Callback):
 
     def finish(self, last: bool) -> None:
         """The schedule is judged last, since `fit` may be called again."""
-        with self._guarded():
-            if self._subject and not self._failed:
+        with self._guard():
+            if self._subject and not self._guard.aside:
                 self._report()
                 left = [self._subject.batch(taken.data) for taken in self._pending]
                 self._doctor.finish(Ending(complete=last and self._whole, unfinished=left))
 
     def on_train_begin(self, logs: Any = None) -> None:
-        with self._guarded():
+        with self._guard():
             self._backend = self._backend or backend_of(self._watched)
             self._wrap("train_function", self._backend.watched_training)
 
     def on_test_begin(self, logs: Any = None) -> None:
-        with self._guarded():
-            if self._backend and self._subject and not self._failed:
+        with self._guard():
+            if self._backend and self._subject and not self._guard.aside:
                 self._report()
                 self._wrap("test_function", self._backend.watched_testing)
 
     def on_test_end(self, logs: Any = None) -> None:
         tested, self._tested = self._tested, []
-        with self._guarded():
-            if self._subject and tested and not self._failed:
+        with self._guard():
+            if self._subject and tested and not self._guard.aside:
                 batches = [self._subject.batch(data) for data in tested]
                 dilution = _mean_over_targets([*map(self._subject.dilution, batches)], batches)
                 self._doctor.evaluated(batches, float(logs["loss"]) * dilution)
 
     def before(self, data: Any) -> None:
-        with self._guarded():
-            if self._failed or not self._backend:
+        with self._guard():
+            if self._guard.aside or not self._backend:
                 return
             if self._subject is None:
                 self._updates = Updates(self._backend)
@@ -167,8 +168,8 @@ class Fit(keras.callbacks.Callback):
             self._pending.append(taken)
 
     def after(self, summed_loss: Any) -> None:
-        with self._guarded():
-            if not self._failed:
+        with self._guard():
+            if not self._guard.aside:
                 taken = self._pending[-1]
                 taken.summed_loss = summed_loss
                 if taken.before and not len(self._pending) % self._updates.batches_per_step:
@@ -216,7 +217,7 @@ class Fit(keras.callbacks.Callback):
         lr, taken_before = float(last.clock[0]), int(last.clock[1])
         following = self._pending[0] if self._pending else None
         taken = int((following.clock if following else self._updates.clock())[1])
-        skipped = taken == taken_before
+        skipped = self._subject.setup.loss_scaling and taken == taken_before
         tensors = None
         if last.before and last.after and not skipped:
             tensors = self._updates.tensors(last.before, last.after, lr, taken)
@@ -229,21 +230,6 @@ class Fit(keras.callbacks.Callback):
             skipped=skipped,
             tensors=tensors,
         )
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """After a fault of its own the adapter has lost count, so it stands aside for good."""
-        with self._watch.shield():
-            try:
-                yield
-            except Stopped:
-                raise
-            except Unable as reason:
-                self._failed = True
-                self._watch.not_checked("The Keras model", str(reason))
-            except Exception:
-                self._failed = True
-                raise
 
 
 def _mean_over_targets(values: list[float], batches: list[Batch]) -> float:

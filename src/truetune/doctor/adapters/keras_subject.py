@@ -113,7 +113,9 @@ class KerasSubject(Subject):
         losses = [
             float(ops.convert_to_numpy(scored["losses"][""])[shares > 0] @ shares[shares > 0])
         ]
-        if change.steps:
+        if change.steps and not self._start:  # nothing trains
+            losses *= change.steps + 1
+        elif change.steps:
             losses = self._try_steps(values, (x, y, ops.convert_to_tensor(shares)), change)
         return Outcome(outputs=ops.convert_to_numpy(scored["outputs"])[crop], losses=losses)
 
@@ -156,6 +158,8 @@ class KerasSubject(Subject):
         if masked := "mask" in scored:
             ids, mask = self.batch(data).ids, ops.convert_to_numpy(scored["mask"])
             self._masks_zeros = ids is not None and np.array_equal(mask, ids != 0)
+        if self.setup.vocabulary.pad is None and _pads_with_zeros(self.batch(data).ids):
+            self.setup.vocabulary = replace(self.setup.vocabulary, pad=0)
         self._is_plain = (
             type(self._model).compute_loss is keras.Model.compute_loss
             and not (self._loss._fn_kwargs.get("label_smoothing") or scored["penalties"])
@@ -224,6 +228,14 @@ def _place_of_ids(x: Any) -> int | None:
         if is_named and len(leaf.shape) == 2 and keras.backend.is_int_dtype(leaf.dtype):
             return place
     return None
+
+
+def _pads_with_zeros(ids: np.ndarray | None) -> bool:
+    """As Keras' text tools do. A token 0 of the text itself would also stand within rows."""
+    if ids is None:
+        return False
+    zeros = ids == 0
+    return bool(zeros[:, -2:].all(1).any() and not (zeros[:, :-1] & ~zeros[:, 1:]).any())
 
 
 def _spread(weights: Any, labels: np.ndarray) -> np.ndarray:
