@@ -7,7 +7,7 @@ INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check -c
 .PHONY: test lint gpu-test bench demo
 
 test: lint
-	$(BIN)python -m pytest $(ARGS)
+	$(BIN)python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(DEV)
 	$(BIN)ruff check

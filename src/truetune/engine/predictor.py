@@ -150,8 +150,6 @@ class Predictor:
     def _inferring(self) -> Iterator[None]:
         onednn = uses_onednn(self.machine.device, self.machine.dtype)
         quicker = onednn_stand_ins(self._stock) if onednn else {}
-        # peft's rows for new tokens look at the type of the layer that they wrap.
-        quicker = {at: m for at, m in quicker.items() if not hasattr(at[0], "token_indices")}
         with torch.no_grad(), self.machine.autocast(), swapped(quicker):
             yield
 

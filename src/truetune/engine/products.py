@@ -47,6 +47,7 @@ class _OneDnnLinear(StandIn):
 
 
 def onednn_stand_ins(model: nn.Module) -> dict[Place, nn.Module]:
+    """Not for LoRA's thin factors, nor under new tokens' rows, which check their layer's type."""
     return {
         place_of(model, name): _OneDnnLinear(module)
         for name, module in model.named_modules()

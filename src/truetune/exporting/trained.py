@@ -55,7 +55,7 @@ class Trained:
     @property
     def system(self) -> str | None:
         """The system prompt that all of its rows had."""
-        return self.run.record.get("system") or self.run.options.system
+        return self.run.system
 
     def withhold_system(self) -> None:
         """Takes the system prompt out of the chat template, which is about to be published."""
