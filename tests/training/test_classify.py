@@ -9,6 +9,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
     BitsAndBytesConfig,
+    pipeline,
 )
 
 import engine_kit
@@ -123,6 +124,9 @@ def test_the_stock_libraries_predict_what_was_learnt(tmp_path, family, options):
         vars(module).update(support_avx512bf16_for_cpu=False)
     outputs = model(**inputs, labels=labels)
     assert outputs.logits.argmax(1).tolist() == labels.tolist()
+    if options.get("method") == "full":
+        classify = pipeline("text-classification", str(run.model_dir), truncation=True)
+        assert classify(held[-1]["text"])[0]["label"] == "calm"
     assert outputs.loss.item() == pytest.approx(run.eval_losses[25], abs=1e-5)
 
 
