@@ -63,6 +63,7 @@ def test_a_step_is_the_stock_models_row_by_row(tmp_path, family, method):
     found = survey(model, 64, objective)
     if method == "lora":
         model = loading.unwrapped(adapters.add_adapter(model, found, Options(), (), new)[0])
+    model.set_attn_implementation("eager")  # the others may leave a soft cap out
     model.eval()  # an encoder has dropout
     with adapters.perturbed(model):
         losses = []
