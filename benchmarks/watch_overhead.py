@@ -36,22 +36,25 @@ def trainer_of(args):
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 
+    # On a CPU, the process's own time is blind to whatever else the machine is doing.
+    clock = time.process_time if args.device == "cpu" else time.perf_counter
+
     def step(ids):
-        began = time.perf_counter()
+        began = clock()
         loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
-        return time.perf_counter() - began
+        return clock() - began
 
     return model, step
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    sizes = {"width": 256, "layers": 4, "vocabulary": 4096, "rows": 4, "length": 128, "steps": 128}
+    sizes = {"width": 256, "layers": 4, "vocabulary": 4096, "rows": 4, "length": 128, "steps": 112}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--method", choices=["lora", "full"], default="lora")

@@ -173,7 +173,7 @@ def test_check_names_the_fault(code, job, tmp_path):
 
 
 def test_where_weights_cannot_be_read_the_data_is_still_checked(monkeypatch):
-    monkeypatch.setattr(describe, "obstacle", lambda model: "the model's device is lazy")
+    monkeypatch.setattr(describe, "obstacle", lambda model: describe.LAZY)
     run = watched(loop, tiny.model().bfloat16(), rows(end=()))
     assert alarms(run) == ["stop-token-untrained"]
     assert any("device is lazy" in finding.message for finding in run.findings)

@@ -215,7 +215,8 @@ class Doctor:
         for finding in findings:
             said = self._said.get(finding.code)
             if said is None or (said == "note" != finding.severity):
-                if len(self._rows) > self._reviewed and not self._metrics[FIRST_REVIEW:]:
+                early = len(self._metrics) <= FIRST_REVIEW and len(self._rows) > self._reviewed
+                if early and not finding.code.startswith("labels-"):
                     self._review()  # so that a cause in the data is heard before its echo
                 if self._said.get(finding.code) == said:
                     self._said[finding.code] = finding.severity

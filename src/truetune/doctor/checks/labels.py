@@ -118,7 +118,7 @@ def _check_alignment(batch: Batch) -> Iterator[Finding]:
     yield Finding(
         code="labels-misaligned",
         severity="error",
-        message=f"Only {right:.0%} of the targets are the token that comes next."
+        message=f"{1 - right:.0%} of the targets are not the token that comes next."
         + (f" The loss scores {SHIFTS[shift]}." if known else " They belong to other text."),
         evidence={"kind": f"shift {shift}" if known else "unrelated", "share_right": right},
         fix="Score each position against the token that follows it: shift the labels exactly once."

@@ -16,6 +16,8 @@ TRIAL_STEPS, TRIAL_ROWS, TRIAL_TOKENS = 5, 8, 2048
 SCALER_STEPS = 16
 """A loss scale finds its level by overflowing, for up to this many steps."""
 LONG_RUN = 100
+STALLED = 0.95
+"""A loss that keeps this share of its first value is reason to try a lower rate."""
 
 
 class Symptoms:
@@ -26,7 +28,7 @@ class Symptoms:
         """The finite ones."""
         self._first: Batch | None = None
         self._step = self._steps = self._skipped = self._streak = self._next_look = 0
-        self._peak = 0.0
+        self._peak = self._start = 0.0
         self._broken = self._jumped = False
 
     def stepped(self, step: Step, loss: float, comparable: bool) -> Iterator[Finding]:
@@ -79,7 +81,12 @@ class Symptoms:
 
     def check_flat(self) -> Iterator[Finding]:
         """One batch, before and now, shows progress that the curve's noise hides."""
-        if not curve.is_flat(self.losses) or np.mean(self.losses) < 0.05:
+        if len(self.losses) < curve.WINDOW:
+            return
+        flat = curve.is_flat(self.losses)
+        level = flat or min(self.losses[-3:]) > STALLED * self.losses[0]
+        stalled = level and self._setup.task == "next-token"
+        if not (flat or stalled) or np.mean(self.losses) < 0.05:
             return
         long = len(self.losses) >= LONG_RUN
         symptom = replace(
@@ -89,12 +96,12 @@ class Symptoms:
         try:
             start, now = self._start_and_now()
         except Unable:
-            if long or np.ptp(self.losses) < 1e-3 * self.losses[0]:
+            if flat and (long or np.ptp(self.losses) < 1e-3 * self.losses[0]):
                 yield symptom
             return
-        if abs(start - now) < 1e-3 * start or (long and now > 0.99 * start):
+        if flat and (abs(start - now) < 1e-3 * start or (long and now > 0.99 * start)):
             yield self._blame_rate(symptom) or symptom
-        elif self._setup.task == "next-token" and now > 0.95 * start:
+        elif stalled and now > STALLED * start:
             yield from filter(None, [self._blame_rate(symptom)])
 
     def _check_shape(self, step: Step) -> Iterator[Finding]:
@@ -203,7 +210,8 @@ class Symptoms:
         return None
 
     def _start_and_now(self) -> tuple[float, float]:
-        return self._losses(Change(from_start=True))[0], self._losses(Change())[0]
+        self._start = self._start or self._losses(Change(from_start=True))[0]
+        return self._start, self._losses(Change())[0]
 
     def _losses(self, change: Change) -> list[float]:
         """On as much of the first batch as makes a quick trial."""

@@ -14,6 +14,8 @@ from torch import nn
 from truetune.doctor.evidence import Setup, Task, Vocabulary
 
 PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+LAZY = "the model's device is lazy, or its weights are offloaded"
+DEEPSPEED = "DeepSpeed scales and applies the gradients itself"
 ANSWER = "\N{SNOWMAN}"
 
 
@@ -38,13 +40,21 @@ def unwrapped(model: Any) -> nn.Module:
     return unwrapped(model.module) if parallel and "module" in dir(model) else model
 
 
+def shares_rows(model: nn.Module) -> bool:
+    """Under tensor parallelism, several processes rightly read the same batch."""
+    meshes = [w.device_mesh.ndim for w in model.parameters() if hasattr(w, "device_mesh")]
+    return bool(meshes) and (max(meshes) > 1 or "FSDP" not in type(model).__name__)
+
+
 def obstacle(outer: nn.Module) -> str:
     """Why the weights cannot be read, or the model run, by one process alone."""
     weights = list(outer.parameters())
     if any(weight.device.type in ("xla", "lazy", "meta") for weight in weights):
-        return "the model's device is lazy, or its weights are offloaded"
+        return LAZY
     kinds = {type(each).__name__ for each in (*weights, *outer.modules())}
-    if any(word in kind for kind in kinds for word in ("DTensor", "FSDP", "Sharded", "DeepSpeed")):
+    if any("DeepSpeed" in kind for kind in kinds):
+        return DEEPSPEED
+    if "DTensor" in kinds or any(hasattr(m, "_is_fsdp_managed_module") for m in outer.modules()):
         return "the model is sharded over several processes"
     return ""
 

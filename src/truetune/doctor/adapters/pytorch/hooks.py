@@ -36,12 +36,12 @@ class Hooks:
         self._call = torch.nn.Module.__call__
         self._passed_over: set[int] = set()
         self._latest_loader: Any = None
+        self._scalers: set[type] = set()
         self._depth = 0
         """Optimisers wrap one another."""
         watch.patch(torch.autograd, "backward", self._wrap_backward)
         watch.patch(torch.nn.utils, "clip_grad_norm_", self._wrap_clip)
         watch.patch(torch.nn.utils, "clip_grads_with_norm_", self._wrap_clip_by)
-        watch.patch(torch.amp.GradScaler, "scale", self._wrap_scale)
         watch.patch(torch.amp.GradScaler, "step", self._wrap_scaler_step)
         watch.patch(torch.cuda, "empty_cache", self._wrap_empty_cache)
         watch.patch(torch.utils.data.DataLoader, "__iter__", self._wrap_iter)
@@ -53,6 +53,10 @@ class Hooks:
         """`known` are the user's objects, such as the tokenizer, that no search need find."""
         self.stop_looking()
         self._release()
+        for kind in {torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()} - self._scalers:
+            if "scale" in vars(kind):  # FSDP's has its own
+                self._scalers.add(kind)
+                self._watch.patch(kind, "scale", self._wrap_scale)
         self.recorder = Recorder(self._watch, model, known or [self._latest_loader])
         self._latest_loader = None
         return self.recorder

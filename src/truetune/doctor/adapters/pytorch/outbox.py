@@ -47,9 +47,10 @@ class Outbox:
         self._ready: deque[Step] = deque()
         self._evaluation: list[Call] = []
         self._scores: list[tuple[float, int]] = []
-        self._trusted = True
+        self._trusted, self._shares_rows = True, False
 
-    def join(self) -> None:
+    def join(self, shares_rows: bool) -> None:
+        self._shares_rows = shares_rows
         if not self.alone and (peers := Peers()).count > 1:
             self._peers, self._setup.processes = peers, peers.count
             self._watch.leads = peers.rank == 0
@@ -127,6 +128,6 @@ class Outbox:
             loss=float(np.average(means, weights=counts)) if known else step.loss,
             targets=sum(counts),
             tokens=sum(len(row.ids) for b in step.batches for row in rows_of(b, self._setup)),
-            rows=rows_fingerprint(step),
+            rows="" if self._shares_rows else rows_fingerprint(step),
             weights=fingerprint(list(step.tensors.after.values())) if step.tensors else "",
         )

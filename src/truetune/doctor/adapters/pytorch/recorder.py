@@ -56,7 +56,6 @@ class Recorder:
         self._held: dict[str, Any] = {"model": outer}
         """What the last experiments need, after the script's own variables have gone."""
         self.subject = TorchSubject(describe.unwrapped(outer))
-        self.subject.obstacle = describe.obstacle(outer)
         self._setup = self.subject.setup
         self.doctor = watch.examine(self.subject)
         self.outbox = Outbox(watch, self.doctor, self.subject)
@@ -99,6 +98,7 @@ class Recorder:
     def prepare(self) -> Surroundings:
         """Once the script has set everything up, which is at the model's first call."""
         if self._around is None:
+            self.subject.obstacle = describe.obstacle(self.outer() or self._model)
             self._around = around = Surroundings(self._known, self.searches)
             describe.describe(self._setup, self._model, around.tokenizer)
             self._setup.records = around.records
@@ -109,7 +109,7 @@ class Recorder:
             if (asked := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):
                 self._setup.asked_precisions = {"the launcher": asked}
             self._known = []
-            self.outbox.join()
+            self.outbox.join(describe.shares_rows(self._model))
             if self.subject.obstacle:
                 self._watch.not_checked("The update of the weights", self.subject.obstacle)
             elif self._watch.leads:
@@ -150,7 +150,12 @@ class Recorder:
         self._scale, self._setup.loss_scaling = scale, True
 
     def clipped(self, norm: torch.Tensor) -> None:
-        if self._step and not self._step.optimizers and "lazy" not in self.subject.obstacle:
+        partial = any(each.is_partial() for each in getattr(norm, "placements", ()))
+        if (
+            self._step
+            and not (self._step.optimizers or partial)
+            and self.subject.obstacle != describe.LAZY
+        ):
             self._step.grad_norm = getattr(norm, "_local_tensor", norm).detach()
             self._step.fresh_norm = None
 
@@ -258,7 +263,7 @@ class Recorder:
         self.prepare()
         self._call = call = Call(self._names, args, kwargs)
         device = describe.device_of(self._model).type
-        if device != "meta" and torch.is_autocast_enabled(device):
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             call.autocast = torch.get_autocast_dtype(device)
         if not training:
             return
@@ -268,7 +273,8 @@ class Recorder:
             self._setup.precision = describe.precision(self._model, call.autocast)
         if not self._step:
             detail = self.doctor.wants_detail(self.first_number + self.steps)
-            self._step = Pending(detail and "lazy" not in self.subject.obstacle)
+            opaque = self.subject.obstacle in (describe.LAZY, describe.DEEPSPEED)
+            self._step = Pending(detail and not opaque)
         self._step.calls.append(call)
 
     def _returned(self, args: Any, output: Any) -> None:
