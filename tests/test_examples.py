@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
+from torch import nn
 
 import tiny
 import truetune
@@ -28,6 +29,7 @@ def example(name, model, out, **options):
 
 def fp16_checkpoint(folder, change=lambda model: None):
     model = tiny.model()
+    model.score = nn.Linear(32, 2, bias=False)  # a new head may be drawn otherwise in fp16
     change(model)
     model.half().save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
