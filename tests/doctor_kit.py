@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 import peft
+import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState, GradientState
@@ -186,9 +187,7 @@ def chats(count=32, **extra):
 
 
 def sft(folder, records, model=None, words=None, adapter=None, **changes):
-    import datasets
-    import trl
-
+    datasets, trl = map(pytest.importorskip, ("datasets", "trl"))
     return trl.SFTTrainer(
         model=model or tiny.model(),
         args=arguments(folder, trl.SFTConfig, **changes),

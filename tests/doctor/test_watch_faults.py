@@ -146,6 +146,13 @@ def template_ignores_reasoning(broken, folder):
     kit.sft(folder, kit.chats(reasoning_content="Turn them round."), words=words).train()
 
 
+@fault("content-dropped")
+def own_formatting_leaves_tool_calls_out(broken, folder):
+    records = kit.chats(tool_calls=[{"function": {"name": "turn_round"}}])
+    turns = [[message["content"] for message in record["messages"]] for record in records]
+    loop(data=[kit.row(f"{p}=", a if broken else f"turn_round({a})") for p, a in turns])
+
+
 @fault("attention-leak", confirmed=True)
 def packed_rows_with_the_cache_on(broken, folder):
     flatten = transformers.DataCollatorWithFlattening()

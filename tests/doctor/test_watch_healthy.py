@@ -189,9 +189,7 @@ def weighted_classes(model, batch):
 
 
 def preferences(folder):
-    import datasets
-    import trl
-
+    datasets, trl = map(pytest.importorskip, ("datasets", "trl"))
     records = [{"prompt": f"{p}=", "chosen": a, "rejected": "no"} for p, a in kit.pairs(32)]
     trl.DPOTrainer(
         model=tiny.model(),

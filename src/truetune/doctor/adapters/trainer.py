@@ -111,7 +111,7 @@ def adopt(watch: Watch, trainer: Any, model: torch.nn.Module, alone: bool = Fals
     args = trainer.args
     known = [trainer.processing_class, trainer.data_collator, trainer.train_dataset]
     recorder = Hooks.of(watch).adopt(model, [*known, trainer.lr_scheduler, trainer.optimizer])
-    recorder.searches, recorder.outbox.alone, recorder.subject.fixes = False, alone, TRAINER
+    recorder.infers, recorder.outbox.alone, recorder.subject.fixes = False, alone, TRAINER
     recorder.prepare()
     setup = recorder.subject.setup
     if args.fp16 or args.bf16:

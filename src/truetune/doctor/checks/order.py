@@ -10,7 +10,7 @@ from truetune.doctor.checks.sequences import Row
 from truetune.doctor.evidence import IGNORED, Setup, Step, fingerprint
 from truetune.findings import Finding
 
-BINS, SIDE, FEWEST_STEPS, FEWEST_ROWS = 128, 3, 12, 4
+BINS, SIDE, FEWEST_STEPS = 128, 3, 12
 MOST_STEPS, MOST_KEYS = 20_000, 500_000
 
 
@@ -66,6 +66,7 @@ class Order:
     def _check_repeats(self) -> Iterator[Finding]:
         keys, total = np.array(self._keys), self._setup.rows
         most = int(np.unique(keys, return_counts=True)[1].max(initial=0))
+        alike = 1 < most == len(keys) and not self._steps  # all that a crash let be seen
         if self._compared > 1 and self._mirrored == self._compared:
             yield Finding(
                 code="duplicate-rows",
@@ -75,7 +76,7 @@ class Order:
                 evidence={"kind": "processes"},
                 fix="Give each process its own share of the rows.",
             )
-        elif len(keys) >= FEWEST_ROWS and most >= 0.5 * len(keys) + 1.5 and total not in (1, 2):
+        elif (alike or most >= len(keys) / 2 + 2) and total not in (1, 2):
             yield Finding(
                 code="duplicate-rows",
                 severity="warning",

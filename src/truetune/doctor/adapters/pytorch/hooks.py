@@ -36,7 +36,7 @@ class Hooks:
         self._call = torch.nn.Module.__call__
         self._passed_over: set[int] = set()
         self._latest_loader: Any = None
-        self._scalers: set[type] = set()
+        self._scalers: set[Any] = set()
         self._depth = 0
         """Optimisers wrap one another."""
         watch.patch(torch.autograd, "backward", self._wrap_backward)

@@ -60,8 +60,8 @@ class Recorder:
         self.doctor = watch.examine(self.subject)
         self.outbox = Outbox(watch, self.doctor, self.subject)
         self.saves = Saves(watch, self.subject, self.outbox, self.end_step)
-        self.searches = True
-        """Whether to look among the caller's variables, and at the model's evaluations."""
+        self.infers = True
+        """Whether evaluations and resuming must be inferred, since no Trainer tells of them."""
         self.steps, self.first_number = 0, 1
         self._around: Surroundings | None = None
         self._step: Pending | None = None
@@ -99,7 +99,7 @@ class Recorder:
         """Once the script has set everything up, which is at the model's first call."""
         if self._around is None:
             self.subject.obstacle = describe.obstacle(self.outer() or self._model)
-            self._around = around = Surroundings(self._known, self.searches)
+            self._around = around = Surroundings(self._known)
             describe.describe(self._setup, self._model, around.tokenizer)
             self._setup.records = around.records
             if (loader := around.loader()) is not None:
@@ -258,7 +258,7 @@ class Recorder:
         if kwargs.get("past_key_values") is not None:
             return  # generation
         training = torch.is_grad_enabled()
-        if not training and (self._model.training or self._around is None or not self.searches):
+        if not training and (self._model.training or self._around is None or not self.infers):
             return
         self.prepare()
         self._call = call = Call(self._names, args, kwargs)
@@ -299,7 +299,7 @@ class Recorder:
             self._held |= {"model": self.outer(), "optimizers": optimizers, "schedule": scheduler}
         if not self.steps:
             self._note_dtypes(self.subject.optimizers, tried=True)
-            if self.searches and not step.optimizers:
+            if self.infers and not step.optimizers:
                 self._setup.resumed = self.prepare().resumed(optimizer)
         rates = [float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None]
         step.lr = max(rates if math.isnan(step.lr) else [step.lr, *rates], default=math.nan)

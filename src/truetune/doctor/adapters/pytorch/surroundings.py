@@ -33,9 +33,9 @@ def variables(frames: Iterable[FrameType]) -> Iterator[tuple[str, Any]]:
 
 
 class Surroundings:
-    def __init__(self, known: Sequence[Any], search: bool) -> None:
+    def __init__(self, known: Sequence[Any]) -> None:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        objects = [*known, *(value for _, value in variables(frames) if search)]
+        objects = [*known, *(value for _, value in variables(frames))]
         for level in (slice(None), slice(len(objects), None)):
             objects += [held for each in objects[level] for held in _held_by(each)]
         base = sys.modules.get("transformers.tokenization_utils_base")
