@@ -50,6 +50,10 @@ def test_a_template_that_adds_tokens_stays_on_the_fast_path(llama, tmp_path):
         check(llama, chat_template=template, target_modules="lm_head")
 
 
+def test_a_tokenizer_with_unused_tokens_past_the_embedding_table(tmp_path):
+    assert not train(tiny.save(tmp_path / "model", vocab_size=257), tmp_path / "run").findings
+
+
 def test_proof_rows_fit_a_short_context(tmp_path):
     model = tiny.save(tmp_path, "gpt2", max_position_embeddings=24)
     rows = [{"input_ids": [1, *range(n, n + 22), 2]} for n in range(5, 9)]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
+from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
@@ -220,5 +221,9 @@ def load_saved(
         return model
     with quiet():
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        grow_embeddings(model, len(tokenizer))
+        # A table that grew for new tokens is saved whole. Some tokenizers are longer all the same.
+        with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+            heights = {file.get_slice(name).get_shape()[0] for name in file.keys()}  # noqa: SIM118
+        if len(tokenizer) in heights:
+            grow_embeddings(model, len(tokenizer))
         return PeftModel.from_pretrained(model, str(folder), torch_device=str(device))
