@@ -30,8 +30,9 @@ class State:
     findings: list[Finding]
     proofs: list[str]
     """These and `findings` are those since step 1. A resumed run makes the earlier ones anew."""
+    probe_rows: list[dict[str, Any]]
     probe: list[float]
-    """The losses of a few rows, which the restored model has to give again."""
+    """The losses of those few rows, which the restored model has to give again."""
     rounding: str
     hardware: str
 

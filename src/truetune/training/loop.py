@@ -173,7 +173,8 @@ class Loop:
             guard=self._guard.state(),
             findings=self._run.findings[findings:],
             proofs=self._run.proofs[proofs:],
-            probe=resume.probe(self._job, self._layout).tolist(),
+            probe_rows=(rows := resume.probe_rows(self._job)),
+            probe=resume.probe(rows, self._layout).tolist(),
             rounding=self._layout.rounding,
             hardware=hardware(),
         )

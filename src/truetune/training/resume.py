@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from truetune.data.rows import Row
 from truetune.doctor.agreement import FLOORS
 from truetune.engine.hardware import hardware
 from truetune.engine.layout import Layout, Misfit
@@ -173,9 +174,17 @@ def finished_run(earlier: SavedRun) -> Run:
     )
 
 
-def probe(job: Job, layout: Layout) -> np.ndarray:
-    """The same rows on any device."""
-    return layout.evaluate(job.proof_rows("cpu"))
+def probe_rows(job: Job) -> list[dict[str, Any]]:
+    """Fit for JSON. A checkpoint keeps them, so that a later version need not choose the same."""
+    return [
+        {"ids": r.ids.tolist(), "is_target": r.is_target.tolist()} for r in job.proof_rows("cpu")
+    ]
+
+
+def probe(rows: list[dict[str, Any]], layout: Layout) -> np.ndarray:
+    return layout.evaluate(
+        [Row(np.array(r["ids"], np.int32), np.array(r["is_target"])) for r in rows]
+    )
 
 
 def restore(job: Job, layout: Layout, checkpoints: Checkpoints, journal: Journal) -> None:
@@ -188,7 +197,7 @@ def restore(job: Job, layout: Layout, checkpoints: Checkpoints, journal: Journal
         layout.restore(path)
     except Misfit as misfit:
         raise UsageError(f"{job.model} does not fit {path}: {misfit}. {way_on}") from None
-    then, now = np.array(state.probe), probe(job, layout)
+    then, now = np.array(state.probe), probe(state.probe_rows, layout)
     gaps = np.abs(now - then) / np.maximum(1, np.abs(then))
     gaps = gaps[np.isfinite(gaps)]
     allowed = max(FLOORS[state.rounding].loss, FLOORS[layout.rounding].loss)
