@@ -93,6 +93,9 @@ class Peer:
     """Another process's part in a step."""
 
     loss: float
+    """Its `Step.loss`."""
+    mean: float | None = None
+    """Over its own targets, where that is known."""
     targets: int
     tokens: int
     rows: str

@@ -148,11 +148,16 @@ class Doctor:
         return rows
 
     def _measure(self, step: Step, rows: Sequence[Row]) -> StepMetrics:
-        losses = [self._loss.true(step), *(peer.loss for peer in step.peers)]
         targets = [sum(map(labels.targets_in, step.batches)), *(p.targets for p in step.peers)]
+        means = [self._loss.true(step), *(p.mean for p in step.peers if p.mean is not None)]
+        if step.peers and (len(means) < len(targets) or self._loss.custom or not all(targets)):
+            losses = [step.loss, *(peer.loss for peer in step.peers)]
+            loss = sum(losses) / len(losses)  # as the gradients are averaged
+        else:
+            loss = float(np.average(means, weights=targets)) if step.peers else means[0]
         metrics = StepMetrics(
             step=step.number,
-            loss=float(np.average(losses, weights=targets if all(targets) else None)),
+            loss=loss,
             grad_norm=math.nan if step.grad_norm is None else step.grad_norm,
             lr=step.lr,
             tokens=sum(len(row.ids) for row in rows) + sum(peer.tokens for peer in step.peers),

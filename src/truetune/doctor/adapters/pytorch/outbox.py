@@ -125,7 +125,8 @@ class Outbox:
         means = [batch.loss for batch in step.batches if batch.loss is not None]
         known = sum(counts) and len(means) == len(counts)
         return Peer(
-            loss=float(np.average(means, weights=counts)) if known else step.loss,
+            loss=step.loss,
+            mean=float(np.average(means, weights=counts)) if known else None,
             targets=sum(counts),
             tokens=sum(len(row.ids) for b in step.batches for row in rows_of(b, self._setup)),
             rows="" if self._shares_rows else rows_fingerprint(step),
