@@ -59,7 +59,7 @@ def test_a_checkpoint_that_is_quantised_already(tmp_path):
 )
 def test_auto_gives_way_only_when_nothing_else_fits(tmp_path, method, memory, name, value):
     model = tiny.save(tmp_path, hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
-    report = check(model, method=method, max_memory=memory, rank=2)
+    report = check(model, method=method, max_memory=memory, rank=2 if method == "lora" else None)
     assert (report.findings, chosen(report, name)) == ([], value)
 
 

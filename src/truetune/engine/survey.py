@@ -145,18 +145,21 @@ def _trace_attention(model: Any, ids: Tensor, longest: int, found: Survey) -> No
     def spoil(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
         return embeddings.index_fill(1, ids.new_tensor([ids.shape[1] - 2]), torch.nan)
 
+    def ends_in_nan(noted: list[Any]) -> bool:
+        with attention_named(model, "truetune_survey"):
+            logits = model(input_ids=ids, use_cache=False, noted=noted).logits
+        return bool(logits.flatten()[-1].isnan())
+
     # With attention giving zeros, only another kind of layer can carry the NaN to the next token.
     try:
-        with (
-            attention_named(model, "truetune_survey"),
-            model.get_input_embeddings().register_forward_hook(spoil),
-        ):
-            logits = model(input_ids=ids, use_cache=False, noted=noted).logits
+        with model.get_input_embeddings().register_forward_hook(spoil):
+            carried = ends_in_nan(noted)
+        carried = carried and not ends_in_nan([])  # fp16 can overflow by itself
     except Exception:  # a model with attention or masks of its own fails here in any way
         noted.clear()
     if not noted:
         found.obstacle = "it cannot take another function through transformers' attention interface"
-    elif logits.flatten()[-1].isnan():
+    elif carried or len(noted) < len(found.layers):
         found.obstacle = "some of its layers mix tokens without attention, so rows would leak"
     # Such a model may also count tokens by their place in a micro-batch, which outgrows a row.
     reach = max(longest, 2**16)
