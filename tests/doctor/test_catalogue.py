@@ -1,5 +1,6 @@
 import ast
 import re
+import tomllib
 from pathlib import Path
 
 import truetune
@@ -55,6 +56,15 @@ def test_every_code_in_the_source_has_a_page():
     codes = codes_in_source()
     assert {"overfitting", "loss-on-padding", "fast-path-unfit", "template-refused"} <= codes
     assert not codes - catalogue.pages().keys(), "add them to doctor/catalogue.toml"
+
+
+def test_no_code_has_two_pages():
+    groups = tomllib.loads((SOURCE / "doctor/catalogue.toml").read_text(encoding="utf-8"))
+    assert [code for codes in groups.values() for code in codes] == list(catalogue.pages())
+
+
+def test_the_docs_page_shows_every_code():
+    assert re.findall("^### (.+)", catalogue.document(), re.MULTILINE) == list(catalogue.pages())
 
 
 def test_every_cause_that_a_log_suggests_has_a_page():
