@@ -72,7 +72,7 @@ def test_a_whole_run_is_on_one_self_contained_page(tmp_path, step):
 def test_a_run_stopped_before_step_one_has_its_finding_and_no_curve(tmp_path):
     finding = Finding(code="no-targets", severity="error", message="Nothing to learn.", fix="Add.")
     page = Page(Run(folder=tmp_path, findings=[finding]))
-    assert "Stopped: 1 error." in page.text
+    assert "Failed: 1 error." in page.text
     assert page.values("aria-label") == []
 
 
