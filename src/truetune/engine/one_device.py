@@ -40,6 +40,8 @@ from truetune.progress import Choice
 
 # The plan is an estimate, and allocators fragment.
 USABLE_SHARE = 0.94
+USABLE_SHARE_OF_HOST = 0.55
+"""For activations: malloc keeps much of what they free, and running out kills the process."""
 PROOF_WEIGHT = 1 / 8
 """Of each target in a proof: about what loss scaling gives, so fp16 gradients stay in range."""
 SHRINK_AFTER_OVERFLOW, TRIES_TO_FIT = 0.85, 5
@@ -137,6 +139,8 @@ class OneDevice:
         self._path = path
         state = self._state_bytes()
         spare = USABLE_SHARE * self._budget - state
+        if self.machine.device.type == "cpu" and self._options.max_memory is None:
+            spare *= USABLE_SHARE_OF_HOST
         for _ in range(self._tries_to_fit):
             try:
                 return path.prepare(workload, int(state + spare), state)
