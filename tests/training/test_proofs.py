@@ -110,6 +110,19 @@ def test_a_job_that_cannot_fit_is_refused(tmp_path):
     assert stopping_finding(model, tmp_path / "run", max_memory="1MiB").code == "out-of-memory"
 
 
+def test_running_out_of_memory_in_a_step_is_a_finding(llama, tmp_path, monkeypatch):
+    def overflow(*_):
+        raise torch.OutOfMemoryError
+
+    after(
+        monkeypatch,
+        AdamW,
+        "step",
+        lambda done, *_: monkeypatch.setattr(Tree, "grow", overflow) or done,
+    )
+    assert stopping_finding(llama, tmp_path / "run").code == "out-of-memory"
+
+
 def test_an_overflow_in_fp16_names_the_module(tmp_path):
     model = with_weights(tmp_path / "m", lambda m: m.model.layers[1].mlp.up_proj.weight.mul_(1e5))
     finding = stopping_finding(model, tmp_path / "run", precision="fp16")

@@ -155,7 +155,10 @@ class OneDevice:
     def step(self, rows: Sequence[Row], lr: float) -> Callable[[], Outcome]:
         count = sum(len(row.target_positions) for row in rows)
         self._optimizer.zero()
-        losses = self._losses(self._path, rows, self._optimizer.loss_scale / count)
+        try:
+            losses = self._losses(self._path, rows, self._optimizer.loss_scale / count)
+        except torch.OutOfMemoryError:
+            raise self._overflow() from None
         report = torch.stack(self._optimizer.step(lr, losses.values.sum()))
         fetch = self.machine.fetch(torch.cat([report, losses.values]))
 

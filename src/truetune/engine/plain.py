@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from truetune.progress import Choice
 
 # Larger micro-batches are no faster, and only add padding.
 ENOUGH_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 16384}
+SHARE_OF_TRIED = 0.8
 
 
 class PlainPath(Path):
@@ -46,8 +48,14 @@ class PlainPath(Path):
         wanted = min(padded, ENOUGH_TOKENS[self.machine.device.type])
         self.plan = memory.plan(costs, budget, workload.longest, wanted, 0)
         if self.machine.device.type == "cuda":
-            rows = [filler_row(workload.longest - 1)] * (self.plan.tokens // workload.longest)
+            # One row is shorter, since a padding mask takes attention to a hungrier kernel.
+            count = self.plan.tokens // workload.longest
+            rows = [filler_row(workload.longest - 1 - (n == 1)) for n in range(count)]
             self.losses(rows, torch.zeros((), device=self.machine.device))
+            # Every step has shapes of its own, which fragments the allocator.
+            if self.plan.tokens < wanted:
+                tokens = max(workload.longest, int(SHARE_OF_TRIED * self.plan.tokens))
+                self.plan = replace(self.plan, tokens=tokens)
 
     def choices(self) -> list[Choice]:
         return []

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 SAMPLE = 512
+DIRECTIONS = 8
+"""A gradient is often nearly of rank one, and a single direction can all but miss it."""
 
 
 def sample_stride(tensor: Tensor) -> int:
@@ -24,7 +26,7 @@ def samples(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
 
 
 def projections(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Each matrix times a fixed random vector, which keeps relative errors as they are."""
+    """Each matrix times fixed random vectors, which keep relative errors as they are."""
     vectors: dict[int, Tensor] = {}
     projected = {}
     for name, tensor in tensors.items():
@@ -32,7 +34,7 @@ def projections(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
         tall = tensor.mT if tensor.dim() > 1 and tensor.shape[-1] > tensor.shape[-2] else tensor
         if (width := tall.shape[-1] if tall.dim() > 1 else 0) and width not in vectors:
             generator = torch.Generator().manual_seed(width)
-            vectors[width] = torch.randn(width, generator=generator).to(tensor.device)
+            vectors[width] = torch.randn(width, DIRECTIONS, generator=generator).to(tensor.device)
         projected[name] = (tall @ vectors[width].to(tall.dtype) if width else tall).flatten()
     return fetched(projected)
 
