@@ -3,11 +3,15 @@ PYTHON ?= python3
 BIN ?= .venv/bin/
 DEV = $(filter .venv/%,$(BIN).dev)
 INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST = $(BIN)python -m pytest -n 2 --dist loadfile
+# These fork, which is not safe in a process where JAX or the compiler has started threads.
+FORKING = tests/distributed tests/training/test_kills.py
 
 .PHONY: test lint gpu-test bench demo
 
 test: lint
-	$(BIN)python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(FORKING) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(FORKING)) $(ARGS)
 
 lint: $(DEV)
 	$(BIN)ruff check
