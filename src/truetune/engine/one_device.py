@@ -158,6 +158,8 @@ class OneDevice:
         try:
             losses = self._losses(self._path, rows, self._optimizer.loss_scale / count)
         except torch.OutOfMemoryError:
+            if (self._options.devices or 1) > 1:
+                raise  # the other ranks are waiting for this one, and its crash ends them at once
             raise self._overflow() from None
         report = torch.stack(self._optimizer.step(lr, losses.values.sum()))
         fetch = self.machine.fetch(torch.cat([report, losses.values]))
