@@ -1,10 +1,8 @@
 """Examples to token rows. Batches are tokenised on a thread while the next is rendered."""
 
-import gc
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 
@@ -34,7 +32,7 @@ class Encoder:
         """The tokens of a document that have yet to fill a window."""
 
     def encode(self, examples: Iterable[tuple[int, Example | BadRow]]) -> None:
-        with ThreadPoolExecutor(1) as thread, _few_collections():
+        with ThreadPoolExecutor(1) as thread:
             before = None
             for batch in self._batches(examples):
                 started = batch, thread.submit(self._tokenise, batch)
@@ -183,17 +181,6 @@ class ClassEncoder(Encoder):
             self.tally.add_label(self._labels[index])
             units.add(number, [([*ids, index], [len(ids), len(ids) + 1])])
         self.writer.add(units)
-
-
-@contextmanager
-def _few_collections() -> Iterator[None]:
-    """A batch is many short-lived lists with no cycles, which the collector walks in vain."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000, *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _size(draft: Draft) -> int:
