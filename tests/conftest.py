@@ -1,5 +1,4 @@
 import gc
-import os
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,6 @@ import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
-# On two cores, virtual devices can deadlock when one program's collectives overlap the next's.
-os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "false"
 torch.set_num_threads(1)  # tiny tensors are slower on several
 
 

@@ -14,6 +14,9 @@ from jax_instructions import OPTIMIZER, data, initial, loss_of, step_of, train
 import truetune
 from truetune.progress import Observer
 
+# On two cores, virtual devices can deadlock when one program's collectives overlap the next's.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+
 
 def bytes_of(params):
     return b"".join(leaf.tobytes() for leaf in jax.tree.leaves(params)).hex()
