@@ -4,18 +4,11 @@ It knows nothing of truetune. The data has three sources, one after the other, o
 first has a system prompt.
 """
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-# On two cores, virtual devices can deadlock when one program's collectives overlap the next's.
-# Both settings are read as the back end starts. The first gives XLA threads to spare.
-os.environ.setdefault("PJRT_NPROC", "8")
-jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 VOCABULARY, WIDTH, LENGTH, BATCH, STEPS = 96, 32, 40, 16, 60
 PAD, START, END = 0, 1, 2

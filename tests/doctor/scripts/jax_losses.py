@@ -1,7 +1,6 @@
 """Prints what the doctor makes of JAX steps whose losses are written in many ways, some wrong."""
 
 import json
-import os
 import sys
 from dataclasses import asdict, dataclass
 
@@ -12,11 +11,6 @@ import optax
 
 import truetune
 from truetune.progress import Observer
-
-# On two cores, virtual devices can deadlock when one program's collectives overlap the next's.
-# Both settings are read as the back end starts. The first gives XLA threads to spare.
-os.environ.setdefault("PJRT_NPROC", "8")
-jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 VOCABULARY, WIDTH, LENGTH, BATCH, STEPS = 120, 16, 24, 8, 24
 PAD, START, END, HIDDEN, PROMPT = 0, 1, 2, 3, 8

@@ -3,19 +3,12 @@
 It knows nothing of truetune. As it stands it has three faults; `mended` applies their fixes.
 """
 
-import os
 from unittest import mock
 
-import jax
 import keras
 import keras_hub
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
-
-# On two cores, virtual devices can deadlock when one program's collectives overlap the next's.
-# Both settings are read as the back end starts. The first gives XLA threads to spare.
-os.environ.setdefault("PJRT_NPROC", "8")
-jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 SPECIAL = ["<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>"]
 SYSTEM = "Tu écris les appréciations du bulletin."

@@ -63,10 +63,6 @@ def mended_comments():
         return watched(keras_comments.build(mended=True), keras_comments.train)
 
 
-def comments():
-    return watched(keras_comments.build(mended=False), keras_comments.train)
-
-
 def twins():
     """With dropout, a shuffle, a validation split, a schedule and two calls of fit."""
 

@@ -18,8 +18,8 @@ from truetune.doctor.session import Watch
 from truetune.findings import UsageError
 
 ADAPTERS = {
-    "keras": "truetune.doctor.adapters.keras_fit",
-    "jax": "truetune.doctor.adapters.jax_step",
+    "keras": "truetune.doctor.adapters.keras",
+    "jax": "truetune.doctor.adapters.jax",
     "transformers.trainer": "truetune.doctor.adapters.trainer",
     "torch": "truetune.doctor.adapters.pytorch",
 }

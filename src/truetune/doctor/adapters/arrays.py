@@ -7,6 +7,8 @@ SAMPLE = 1024
 FEW_OUTPUTS = 8
 LAG = 16
 """Steps for which results stay on the device, so that the host seldom waits for it."""
+MOST_PARKED = 2**28
+"""Trained weights that may be copied to the host, for experiments from the run's start."""
 PRECISIONS = {"float16": "fp16", "bfloat16": "bf16"}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 
-from truetune.doctor.adapters.jax_state import is_real
+from truetune.doctor.adapters.jax.places import is_real
 from truetune.doctor.evidence import Unable
 
 CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}

@@ -10,12 +10,18 @@ import numpy as np
 from keras import ops
 from keras.src.backend.common.masking import get_keras_mask
 
-from truetune.doctor.adapters.arrays import FEW_OUTPUTS, precision_of
-from truetune.doctor.adapters.jax_keras_rows import filler_of, is_copying
-from truetune.doctor.adapters.keras_backends import Backend
-from truetune.doctor.adapters.keras_losses import pulled_tokens, wants_probabilities
-from truetune.doctor.adapters.keras_updates import Trial, inner, names_of
-from truetune.doctor.adapters.keras_words import FIXES, vocabulary_of
+from truetune.doctor.adapters.arrays import FEW_OUTPUTS, MOST_PARKED, precision_of
+from truetune.doctor.adapters.keras.backends import Backend
+from truetune.doctor.adapters.keras.fixes import FIXES, vocabulary_of
+from truetune.doctor.adapters.keras.losses import (
+    ONE_HOT,
+    SPARSE,
+    cross_entropy_of,
+    pulled_tokens,
+    wants_probabilities,
+)
+from truetune.doctor.adapters.keras.updates import Trial, inner, names_of
+from truetune.doctor.adapters.tokens import filler_of, is_copying
 from truetune.doctor.checks.labels import infer_task
 from truetune.doctor.evidence import (
     IGNORED,
@@ -28,20 +34,6 @@ from truetune.doctor.evidence import (
     Subject,
     Unable,
 )
-
-MOST_PARKED = 2**28
-"""Trained weights that may be copied to the host, for experiments from the run's start."""
-SPARSE, ONE_HOT = keras.losses.SparseCategoricalCrossentropy, keras.losses.CategoricalCrossentropy
-BY_NAME = {"sparse_categorical_crossentropy": SPARSE, "categorical_crossentropy": ONE_HOT}
-
-
-def cross_entropy_of(model: Any) -> Any:
-    """The model's loss, if it is Keras' own cross-entropy."""
-    name = model.loss if isinstance(model.loss, str) else getattr(model.loss, "__name__", "")
-    if name in BY_NAME and keras.losses.get(name) is keras.losses.get(model.loss):
-        return BY_NAME[name]()
-    is_one = type(model.loss) in (SPARSE, ONE_HOT) and model.loss._fn_kwargs["axis"] == -1
-    return model.loss if is_one else None
 
 
 class KerasSubject(Subject):

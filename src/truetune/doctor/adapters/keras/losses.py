@@ -1,4 +1,4 @@
-"""What can be told of a Keras loss that is not the categorical cross-entropy."""
+"""Which loss a Keras model has, and what can be told of one that is no cross-entropy."""
 
 from typing import Any
 
@@ -6,8 +6,20 @@ import keras
 import numpy as np
 from keras import ops
 
-from truetune.doctor.adapters.keras_backends import Backend
+from truetune.doctor.adapters.keras.backends import Backend
 from truetune.doctor.evidence import IGNORED
+
+SPARSE, ONE_HOT = keras.losses.SparseCategoricalCrossentropy, keras.losses.CategoricalCrossentropy
+BY_NAME = {"sparse_categorical_crossentropy": SPARSE, "categorical_crossentropy": ONE_HOT}
+
+
+def cross_entropy_of(model: Any) -> Any:
+    """The model's loss, if it is Keras' own cross-entropy."""
+    name = model.loss if isinstance(model.loss, str) else getattr(model.loss, "__name__", "")
+    if name in BY_NAME and keras.losses.get(name) is keras.losses.get(model.loss):
+        return BY_NAME[name]()
+    is_one = type(model.loss) in (SPARSE, ONE_HOT) and model.loss._fn_kwargs["axis"] == -1
+    return model.loss if is_one else None
 
 
 def wants_probabilities(loss: Any) -> bool:

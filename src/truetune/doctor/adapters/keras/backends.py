@@ -9,7 +9,7 @@ import keras
 from truetune.doctor.evidence import Unable
 
 if TYPE_CHECKING:
-    from truetune.doctor.adapters.keras_fit import Fit
+    from truetune.doctor.adapters.keras.fit import Fit
 
 OWN_STEP = ("train_step", "metrics")
 

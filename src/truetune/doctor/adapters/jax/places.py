@@ -8,8 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from truetune.doctor.evidence import IGNORED, Batch
-
 IDS = ("input_ids", "token_ids", "input_tokens", "tokens", "inputs", "ids", "x")
 LABELS = ("labels", "label", "target_tokens", "targets", "y")
 ATTENDED = ("attention_mask", "padding_mask", "mask")
@@ -19,7 +17,7 @@ RATES = ("learning_rate", "lr")
 Path = tuple[Any, ...]
 
 
-def word(key: Any) -> str:
+def _word(key: Any) -> str:
     """A dict's key, an attribute's name or a sequence's index."""
     return jax.tree_util.keystr((key,), simple=True)
 
@@ -62,7 +60,7 @@ def _leaves(tree: Any) -> list[Leaf]:
     return [
         Leaf(
             place,
-            tuple(map(word, path)),
+            tuple(map(_word, path)),
             np.shape(leaf) if hasattr(leaf, "dtype") else (),
             leaf,
             any(path[: len(state)] == state for state in states),
@@ -92,7 +90,7 @@ class Places:
     accumulates: bool
 
 
-def find(arguments: Mapping[str, Any], results: Any) -> Places | None:
+def find_places(arguments: Mapping[str, Any], results: Any) -> Places | None:
     """None if this is no training step. `results` need only have shapes and types.
 
     The weights are what comes back under the same names and in the same shapes, and the batch is
@@ -191,26 +189,3 @@ def _rows(given: list[Leaf], ids: Leaf) -> list[int]:
 
 def _is_label(leaf: Leaf) -> bool:
     return len(leaf.shape) <= 2 and _is_whole(leaf.value)
-
-
-def batch_of(arrays: Mapping[str, Any]) -> Batch:
-    """What the batch means, if the step's loss shifts its labels and obeys its masks rightly."""
-    if not arrays:
-        return Batch()
-    found = {role: np.asarray(array) for role, array in arrays.items()}
-    ids, labels = found["ids"], found.get("labels")
-    attended = found["attended"] != 0 if "attended" in found else None
-    positions = found.get("positions")
-    if labels is None and "counted" in found:
-        labels = ids
-    if labels is None or labels.shape != ids.shape:
-        return Batch(ids=ids, attended=attended, positions=positions, labels=labels)
-    counted = (labels >= 0) & (found.get("counted", found.get("attended", 1)) != 0)
-    labels = np.where(counted, labels.astype(np.int64), IGNORED)
-    if (labels == ids)[counted].all():
-        labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
-    elif attended is not None and "counted" not in found:
-        labels[:, :-1][~attended[:, 1:]] = IGNORED
-    if attended is not None:  # padding on the left predicts nothing
-        labels[~attended] = IGNORED
-    return Batch(ids=ids, attended=attended, positions=positions, labels=labels)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from truetune.doctor.adapters.arrays import FEW_OUTPUTS, precision_of
-from truetune.doctor.adapters.jax_program import Program
-from truetune.doctor.adapters.jax_state import Places
+from truetune.doctor.adapters.jax.places import Places
+from truetune.doctor.adapters.jax.program import Program
 
 
 class Probe:

@@ -1,23 +1,21 @@
-"""The adapter for a JAX training step. It reads what goes in and comes out, and alters neither."""
+"""Stands in for a jitted step. It reads what goes in and comes out, and alters neither."""
 
 import inspect
 import math
-import site
-import sysconfig
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import update_wrapper, wraps
+from functools import update_wrapper
 from types import MethodType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from truetune.doctor.adapters import jax_state
 from truetune.doctor.adapters.arrays import LAG, sample
 from truetune.doctor.adapters.guard import Guard
-from truetune.doctor.adapters.jax_subject import JaxSubject, Look
+from truetune.doctor.adapters.jax.places import Places, find_places, is_optax_state, parts
+from truetune.doctor.adapters.jax.subject import JaxSubject, Look
 from truetune.doctor.evidence import Ending, Step, Tensors, Unable
 from truetune.doctor.session import Watch
 
@@ -25,32 +23,6 @@ STILL_STEPS = 16
 """A warm-up may hold the weights still at first, but not for this long."""
 LOSS = "The loss's value"
 NO_STEP = "it does not both return a scalar loss and take and return the weights in one structure"
-
-
-def install(watch: Watch) -> None:
-    """Of the script's own jitted functions, those that take optax's state are its steps."""
-    libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(original)
-        def jit(*args: Any, **options: Any) -> Any:
-            if not args:
-                return lambda function: jit(function, **options)
-            jitted = original(*args, **options)
-            code = getattr(inspect.unwrap(getattr(args[0], "func", args[0])), "__code__", None)
-            if code is None or code.co_filename.startswith(libraries):
-                return jitted
-            return WatchedStep(watch, jitted, tokenizer=None, certain=False)
-
-        return jit
-
-    watch.patch(jax, "jit", wrap)
-
-
-def attach(watch: Watch, *objects: Any, tokenizer: Any = None, **others: Any) -> Any:
-    if len(objects) != 1 or not isinstance(objects[0], jax.stages.Wrapped):
-        return None
-    return WatchedStep(watch, objects[0], tokenizer, certain=True)
 
 
 def _samples(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +60,7 @@ class WatchedStep:
         """`certain`: the user named this function as a training step."""
         update_wrapper(self, step, updated=())
         self._watch, self._step, self._tokenizer, self._certain = watch, step, tokenizer, certain
-        self._places: jax_state.Places | None = None
+        self._places: Places | None = None
         self._pending: list[Taken] = []
         self._number = 0
         self._looks = True
@@ -162,10 +134,8 @@ class WatchedStep:
     def _begin(
         self, arguments: dict[str, Any], leaves: list[Any], shapes: Callable[[], Any]
     ) -> None:
-        has_optimizer = any(
-            jax_state.is_optax_state(part) for _, part in jax_state.parts(arguments)
-        )
-        places = jax_state.find(arguments, shapes()) if self._certain or has_optimizer else None
+        has_optimizer = any(is_optax_state(part) for _, part in parts(arguments))
+        places = find_places(arguments, shapes()) if self._certain or has_optimizer else None
         if places is None:
             self._guard.aside = True
             if self._certain:

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from truetune.doctor.adapters.arrays import sample
-from truetune.doctor.adapters.keras_backends import Backend
+from truetune.doctor.adapters.keras.backends import Backend
 from truetune.doctor.evidence import Tensors
 
 Samples = dict[str, dict[str, Any]]

@@ -1,17 +1,18 @@
 """A JAX step as the doctor sees it: its setup, its batches, and reruns of its forward pass."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from truetune.doctor.adapters import jax_state
-from truetune.doctor.adapters.arrays import precision_of
-from truetune.doctor.adapters.jax_keras_rows import filler_of, is_copying
-from truetune.doctor.adapters.jax_probe import Probe
+from truetune.doctor.adapters.arrays import MOST_PARKED, precision_of
+from truetune.doctor.adapters.jax.fixes import FIXES
+from truetune.doctor.adapters.jax.places import Places
+from truetune.doctor.adapters.jax.probe import Probe
+from truetune.doctor.adapters.tokens import filler_of, is_copying
 from truetune.doctor.checks.labels import infer_task
 from truetune.doctor.checks.loss import ALIKE, SAME
 from truetune.doctor.evidence import (
@@ -29,29 +30,8 @@ from truetune.doctor.evidence import (
 
 MOST_SHAPES = 3
 """Each shape of the batch costs a compilation."""
-MOST_PARKED = 2**28
-"""Trained weights that may be copied to the host, for experiments from the run's start."""
 STRAY = 0.05
 """The share of a label's pull that rounding may leave on another class."""
-FIXES = {
-    "data-not-shuffled": "Shuffle the whole data set, across its sources, before it is batched: "
-    "rows[np.random.default_rng(seed).permutation(len(rows))], or dataset.shuffle(seed=seed).",
-    "updates-lost/dtype": "Keep params in jnp.float32, and cast them to bfloat16 inside the loss.",
-    "half-precision-weights": "Keep params in jnp.float32, and cast them inside the loss.",
-    "weights-not-updated/stuck": "Return optax.apply_updates(params, updates) from the step, and "
-    "see that the learning rate is above zero.",
-    "optimizer-state-lost": "Call optimizer.init once, and pass the opt_state that the step "
-    "returns to its next call.",
-    "weights-not-updated/undone": "Pass the params that the step returns to its next call.",
-    "labels-misaligned": "Shift exactly once, in the data or in the loss: score logits[:, :-1] "
-    "against input_ids[:, 1:], where the label is not negative.",
-    "loss-on-padding": "Weigh each position by its label's mask: "
-    "(losses * mask[:, 1:]).sum() / mask[:, 1:].sum().",
-    "loss-on-prompt/labels ignored": "optax leaves no label out by itself: multiply the losses by "
-    "labels != -100, or by the loss mask, and divide by its sum.",
-    "loss-mismatch/scale": "Divide by the targets' count: (losses * mask).sum() / mask.sum().",
-    "loss-mismatch/slip": "Give the raw logits to optax.softmax_cross_entropy_with_integer_labels.",
-}
 
 
 @dataclass(frozen=True)
@@ -66,7 +46,7 @@ class Look:
 class JaxSubject(Subject):
     fixes = FIXES
 
-    def __init__(self, places: jax_state.Places, leaves: list[Any], tokenizer: Any) -> None:
+    def __init__(self, places: Places, leaves: list[Any], tokenizer: Any) -> None:
         self._places = places
         self._probes: dict[Any, Probe] = {}
         self._leaves: list[Any] = []
@@ -107,7 +87,7 @@ class JaxSubject(Subject):
 
     def batch(self, arrays: dict[str, Any], look: Look | None, loss: float) -> Batch:
         """`loss` is the step's own. A forward pass that gives another was not the step's."""
-        given = jax_state.batch_of(arrays)
+        given = _batch_of(arrays)
         if look and look.probe.wrong_axis:
             unread = np.full(arrays["ids"].shape, IGNORED)
             return replace(given, pull=Pull(tokens=unread, across="positions"))
@@ -200,6 +180,29 @@ class JaxSubject(Subject):
             meant = batch.ids is given.ids and infer_task(given, setup) == "next-token"
             if setup.task == "unknown" and (meant or is_copying(batch.ids, batch.labels)):
                 setup.task = "next-token"
+
+
+def _batch_of(arrays: Mapping[str, Any]) -> Batch:
+    """What the batch means, if the step's loss shifts its labels and obeys its masks rightly."""
+    if not arrays:
+        return Batch()
+    found = {role: np.asarray(array) for role, array in arrays.items()}
+    ids, labels = found["ids"], found.get("labels")
+    attended = found["attended"] != 0 if "attended" in found else None
+    positions = found.get("positions")
+    if labels is None and "counted" in found:
+        labels = ids
+    if labels is None or labels.shape != ids.shape:
+        return Batch(ids=ids, attended=attended, positions=positions, labels=labels)
+    counted = (labels >= 0) & (found.get("counted", found.get("attended", 1)) != 0)
+    labels = np.where(counted, labels.astype(np.int64), IGNORED)
+    if (labels == ids)[counted].all():
+        labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
+    elif attended is not None and "counted" not in found:
+        labels[:, :-1][~attended[:, 1:]] = IGNORED
+    if attended is not None:  # padding on the left predicts nothing
+        labels[~attended] = IGNORED
+    return Batch(ids=ids, attended=attended, positions=positions, labels=labels)
 
 
 def _scores_classes(weights: np.ndarray, rest: np.ndarray, counted: np.ndarray) -> bool:
