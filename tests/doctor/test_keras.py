@@ -21,6 +21,7 @@ FAULTY = {
     "trained_on_left_padding": "loss-on-padding",
     "binary_without_sigmoid": "loss-mismatch",
     "token_past_the_table": "token-untrained",
+    "start_doubled_by_a_transformers_tokenizer": "start-token-doubled",
     "all_weights_zero": "no-targets",
     "frozen": "no-gradient",
 }

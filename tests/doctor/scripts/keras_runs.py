@@ -8,7 +8,10 @@ from dataclasses import asdict
 import keras
 import keras_comments
 import numpy as np
+import transformers
 from keras import layers, losses, optimizers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 import truetune
 from truetune.progress import Observer
@@ -41,8 +44,8 @@ def fit(model, tokens=TOKENS, **options):
     return model.fit(tokens[:, :-1], tokens[:, 1:], **options)
 
 
-def watched(model, train=fit, stop=False):
-    with truetune.watch(model, observer=Observer(), stop=stop) as watch:
+def watched(model, train=fit, **options):
+    with truetune.watch(model, observer=Observer(), **options) as watch:
         try:
             history = train(model).history
         except truetune.Stopped:
@@ -179,6 +182,13 @@ def token_past_the_table():
 
 def trained_on_padding():
     return watched(language_model(), lambda model: fit(model, PADDED))
+
+
+def start_doubled_by_a_transformers_tokenizer():
+    words = Tokenizer(WordLevel({str(token): token for token in range(31)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="5")
+    tokens = np.where(np.arange(13) < 2, 5, TOKENS)
+    return watched(language_model(), lambda model: fit(model, tokens), tokenizer=tokenizer)
 
 
 def all_weights_zero():

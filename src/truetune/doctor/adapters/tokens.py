@@ -1,8 +1,29 @@
-"""What a bare array of tokens gives away, in frameworks whose models do not describe themselves."""
+"""What a tokenizer or a bare array of tokens gives away, where a model tells nothing."""
+
+from typing import Any
 
 import numpy as np
 
-from truetune.doctor.evidence import IGNORED
+from truetune.doctor.evidence import IGNORED, Vocabulary
+
+TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|end|>")
+"""Looked up in a keras-hub tokenizer, which has no chat template to learn them from."""
+
+
+def vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """Of a keras-hub or a transformers tokenizer, or of None."""
+
+    def ids(*roles: str) -> list[int]:
+        given = (getattr(tokenizer, f"{role}_id", None) for role in roles)
+        return [int(token) for token in given if token is not None]
+
+    known = tokenizer.get_vocabulary() if hasattr(tokenizer, "get_vocabulary") else ()
+    turn_ends = [int(tokenizer.token_to_id(token)) for token in TURN_ENDS if token in known]
+    return Vocabulary(
+        start=next(iter(ids("start_token", "bos_token")), None),
+        stops=sorted({*ids("end_token", "end_token2", "eos_token"), *turn_ends}),
+        pad=next(iter(ids("pad_token")), None),
+    )
 
 
 def filler_of(ids: np.ndarray) -> int | None:

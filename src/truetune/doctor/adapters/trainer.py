@@ -15,16 +15,18 @@ from truetune.doctor.adapters.pytorch.hooks import Hooks
 from truetune.doctor.adapters.pytorch.recorder import Recorder
 from truetune.doctor.evidence import Resumed
 from truetune.doctor.session import Watch
-from truetune.findings import Stopped
+from truetune.findings import Stopped, UsageError
 
 
 def install(watch: Watch) -> None:
     watch.patch(Trainer, "train", lambda train: _watched(watch, train))
 
 
-def attach(watch: Watch, *objects: Any, **others: Any) -> Watch | None:
-    if others or len(objects) != 1 or not isinstance(trainer := objects[0], Trainer):
+def attach(watch: Watch, objects: tuple[Any, ...], tokenizer: Any) -> Watch | None:
+    if len(objects) != 1 or not isinstance(trainer := objects[0], Trainer):
         return None
+    if tokenizer is not None:
+        raise UsageError("Give the tokenizer to the Trainer, as processing_class, not to watch.")
     train = _watched(watch, type(trainer).train)
     watch.patch(trainer, "train", lambda _: functools.partial(train, trainer))
     return watch

@@ -33,7 +33,7 @@ def install(watch: Watch) -> None:
     watch.patch(jax, "jit", wrap)
 
 
-def attach(watch: Watch, *objects: Any, tokenizer: Any = None, **others: Any) -> Any:
+def attach(watch: Watch, objects: tuple[Any, ...], tokenizer: Any) -> Any:
     if len(objects) != 1 or not isinstance(objects[0], jax.stages.Wrapped):
         return None
     return WatchedStep(watch, objects[0], tokenizer, certain=True)

@@ -10,6 +10,7 @@ import numpy as np
 from truetune.doctor.adapters.arrays import FEW_OUTPUTS, precision_of
 from truetune.doctor.adapters.jax.places import Places
 from truetune.doctor.adapters.jax.program import Program
+from truetune.doctor.adapters.slips import SLIPS
 
 
 class Probe:
@@ -82,7 +83,6 @@ class Probe:
             return jnp.where(is_label, array, 0).sum(-1)
 
         scores = shaped(logits)
-        shares = jax.nn.softmax(scores)
         # The rest of the gradient is even, unless the targets are no single classes.
         rest = jnp.abs(pull + picked(pull)[..., None] / (self.classes - 1))
         return {
@@ -93,9 +93,5 @@ class Probe:
             "weights": picked(pull) / (1 - 1 / self.classes),
             "rest": jnp.where(is_label, 0, rest).max(-1),
             "losses": -picked(jax.nn.log_softmax(scores)),
-            "mistakes": {
-                "takes probabilities for raw scores": -picked(jax.nn.log_softmax(shares)),
-                "takes raw scores for log-probabilities": -picked(scores),
-                "takes probabilities for their logarithms": -picked(shares),
-            },
+            "mistakes": {words: -picked(slip(jax.nn, scores)) for words, slip in SLIPS.items()},
         }

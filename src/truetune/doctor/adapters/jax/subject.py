@@ -12,7 +12,7 @@ from truetune.doctor.adapters.arrays import MOST_PARKED, precision_of
 from truetune.doctor.adapters.jax.fixes import FIXES
 from truetune.doctor.adapters.jax.places import Places
 from truetune.doctor.adapters.jax.probe import Probe
-from truetune.doctor.adapters.tokens import filler_of, is_copying
+from truetune.doctor.adapters.tokens import filler_of, is_copying, vocabulary_of
 from truetune.doctor.checks.labels import infer_task
 from truetune.doctor.checks.loss import ALIKE, SAME
 from truetune.doctor.evidence import (
@@ -25,7 +25,6 @@ from truetune.doctor.evidence import (
     Setup,
     Subject,
     Unable,
-    Vocabulary,
 )
 
 MOST_SHAPES = 3
@@ -56,11 +55,7 @@ class JaxSubject(Subject):
         self.setup = Setup(
             dtypes=dtypes,
             precision=max(dtypes.values(), key=[*dtypes.values()].count),
-            vocabulary=Vocabulary(
-                start=getattr(tokenizer, "bos_token_id", None),
-                stops=[] if (stop := getattr(tokenizer, "eos_token_id", None)) is None else [stop],
-                pad=getattr(tokenizer, "pad_token_id", None),
-            ),
+            vocabulary=vocabulary_of(tokenizer),
         )
 
     def follow(self, leaves: list[Any], results: list[Any] | None = None) -> None:

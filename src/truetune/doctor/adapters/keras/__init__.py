@@ -15,7 +15,7 @@ def install(watch: Watch) -> None:
     Hooks(watch, only=None, tokenizer=None)
 
 
-def attach(watch: Watch, *objects: Any, tokenizer: Any = None, **others: Any) -> Watch | None:
+def attach(watch: Watch, objects: tuple[Any, ...], tokenizer: Any) -> Watch | None:
     if len(objects) != 1 or not isinstance(objects[0], keras.Model):
         return None
     Hooks(watch, objects[0], tokenizer)

@@ -1,12 +1,7 @@
-"""Keras' own terms: fixes as the calls to change, and the tokens of a keras-hub tokenizer."""
+"""Fixes as the Keras calls to change, and the findings that only Keras gives rise to."""
 
-from typing import Any
-
-from truetune.doctor.evidence import Vocabulary
 from truetune.findings import Finding
 
-TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<|end|>")
-"""keras-hub has no chat templates to learn these from."""
 FLOAT32_WEIGHTS = (
     'Give the model dtype="mixed_bfloat16", in from_preset or by keras.config.set_dtype_policy, '
     'and leave floatx at "float32". The weights are then float32 and the arithmetic bf16.'
@@ -38,19 +33,6 @@ RAW_SCORES = Finding(
     evidence={"kind": "binary"},
     fix="Compile with BinaryCrossentropy(from_logits=True), or end the model with a sigmoid.",
 )
-
-
-def vocabulary_of(tokenizer: Any) -> Vocabulary:
-    if tokenizer is None:
-        return Vocabulary()
-    known = tokenizer.get_vocabulary()
-    stops = [getattr(tokenizer, name, None) for name in ("end_token_id", "end_token2_id")]
-    stops += [tokenizer.token_to_id(token) for token in TURN_ENDS if token in known]
-    return Vocabulary(
-        start=getattr(tokenizer, "start_token_id", None),
-        stops=sorted({int(stop) for stop in stops if stop is not None}),
-        pad=getattr(tokenizer, "pad_token_id", None),
-    )
 
 
 def diluted(times: float) -> Finding:

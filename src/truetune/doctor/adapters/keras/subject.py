@@ -12,7 +12,7 @@ from keras.src.backend.common.masking import get_keras_mask
 
 from truetune.doctor.adapters.arrays import FEW_OUTPUTS, MOST_PARKED, precision_of
 from truetune.doctor.adapters.keras.backends import Backend
-from truetune.doctor.adapters.keras.fixes import FIXES, vocabulary_of
+from truetune.doctor.adapters.keras.fixes import FIXES
 from truetune.doctor.adapters.keras.losses import (
     ONE_HOT,
     SPARSE,
@@ -21,7 +21,8 @@ from truetune.doctor.adapters.keras.losses import (
     wants_probabilities,
 )
 from truetune.doctor.adapters.keras.updates import Trial, inner, names_of
-from truetune.doctor.adapters.tokens import filler_of, is_copying
+from truetune.doctor.adapters.slips import SOFTMAX_TWICE
+from truetune.doctor.adapters.tokens import filler_of, is_copying, vocabulary_of
 from truetune.doctor.checks.labels import infer_task
 from truetune.doctor.evidence import (
     IGNORED,
@@ -235,7 +236,7 @@ class KerasSubject(Subject):
         logits = _logits(outputs)
         losses = {"": _cross_entropy(classes, logits)}
         if self._loss._fn_kwargs["from_logits"]:
-            losses["takes probabilities for raw scores"] = _cross_entropy(classes, outputs)
+            losses[SOFTMAX_TWICE] = _cross_entropy(classes, outputs)
         else:
             slip = ops.sparse_categorical_crossentropy(classes, outputs)
             losses["takes raw scores for probabilities"] = slip

@@ -12,9 +12,9 @@ def install(watch: Watch) -> None:
     Hooks.of(watch).look_for_models()
 
 
-def attach(watch: Watch, *objects: Any, tokenizer: Any = None, **others: Any) -> Watch | None:
+def attach(watch: Watch, objects: tuple[Any, ...], tokenizer: Any) -> Watch | None:
     """A model, and its optimisers if the caller cares to name them."""
-    if others or not objects or not isinstance(objects[0], torch.nn.Module):
+    if not objects or not isinstance(objects[0], torch.nn.Module):
         return None
     model, *optimizers = objects
     if is_foreign(model) or not all(isinstance(o, torch.optim.Optimizer) for o in optimizers):

@@ -5,7 +5,6 @@ logits is w * (softmax - onehot(y)). So that gradient gives away the targets and
 wherever and however the loss was written. Any other loss still shows which logits it pushes up.
 """
 
-from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from truetune.doctor.adapters.pytorch.detours import detour
+from truetune.doctor.adapters.slips import SLIPS
 from truetune.doctor.evidence import IGNORED, Pull, Scores
 
 CHUNK = 2**22
@@ -21,12 +21,6 @@ CERTAIN = 1e-3
 """With less probability than this left for other tokens, a gradient may have rounded to zero."""
 CLOSELY, ROUGHLY = 0.05, 0.5
 """Relative distances from a cross-entropy's gradient."""
-SLIPS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "applies a softmax to what are already probabilities": lambda x: x.softmax(-1).log_softmax(-1),
-    "takes raw logits for log-probabilities": lambda x: x,
-    "takes probabilities for log-probabilities": lambda x: x.softmax(-1),
-    "applies a softmax to what a sigmoid has squashed": lambda x: x.sigmoid().log_softmax(-1),
-}
 SINGLED = 0.7
 """The share of a position's upward pull that makes one logit its target."""
 BALANCED, UNBALANCED = 0.02, 0.15
@@ -164,5 +158,5 @@ def _invert(logits: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor,
 def _score(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The true losses, then one set for each of `SLIPS`."""
     logits, places = logits.float(), labels.clamp_min(0)[:, None]
-    ways = chain([logits.log_softmax(-1)], (slip(logits) for slip in SLIPS.values()))
+    ways = chain([logits.log_softmax(-1)], (slip(torch, logits) for slip in SLIPS.values()))
     return tuple(torch.where(labels >= 0, -way.gather(-1, places)[:, 0], 0) for way in ways)
