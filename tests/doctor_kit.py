@@ -46,31 +46,6 @@ def alarms(run):
     return [finding.code for finding in run.findings if finding.severity != "note"]
 
 
-class Faults(dict):
-    """Each is caused for real. Its code must come first and alone, and its twin must be clean."""
-
-    def __call__(self, code, *, crashes=False, confirmed=None, fix=""):
-        """The job takes `broken`, and a folder. `fix` is what the finding's fix must say."""
-
-        def register(job):
-            self[job.__name__] = job, code, crashes, confirmed, fix
-            return job
-
-        return register
-
-    def assert_named(self, name, folder):
-        job, code, crashes, confirmed, fix = self[name]
-        run = watched(job, True, folder, crashes=crashes)
-        assert alarms(run) == [code], run.findings
-        assert run.findings[0].fix and fix in run.findings[0].fix, run.findings
-        assert run.findings[0].confirmed or not confirmed, run.findings
-
-    def assert_twin_is_clean(self, name, folder):
-        run = watched(self[name][0], False, folder)
-        assert not alarms(run), run.findings
-        assert run.metrics
-
-
 def pairs(count=64, seed=0):
     """Distinct prompts of several lengths, each with an answer that follows from it."""
     draw = random.Random(seed)

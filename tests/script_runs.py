@@ -40,7 +40,11 @@ def under_watch(folder, script, backend="jax"):
         folder, "-m", "truetune", "watch", "--out", "run", SCRIPTS / script, backend=backend
     )
     assert "Traceback" not in done.stderr, done.stderr
-    return json.loads((folder / "run" / "findings.json").read_text())
+    return recorded(folder / "run")
+
+
+def recorded(run):
+    return json.loads((run / "findings.json").read_text())
 
 
 def alarms(result):

@@ -1,7 +1,6 @@
 """Three public bug threads, rebuilt small: each gets its codes, and is clean once it is mended."""
 
 import json
-from pathlib import Path
 
 import peft
 import pytest
@@ -9,16 +8,16 @@ import torch
 import transformers
 
 import doctor_kit as kit
+import script_runs
 import tiny
 from doctor_kit import alarms, watched
 from truetune import cli
 
-LOOP = str(Path(__file__).parent / "scripts" / "torch_loop.py")
+LOOP = str(script_runs.SCRIPTS / "torch_loop.py")
 
 
 def codes_in(folder):
-    findings = json.loads((folder / "findings.json").read_text())["findings"]
-    return [finding["code"] for finding in findings if finding["severity"] != "note"]
+    return script_runs.alarms(script_runs.recorded(folder))
 
 
 def test_a_loop_whose_loss_is_none(llama, tmp_path, capsys):

@@ -5,7 +5,6 @@ import io
 import json
 import random
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,12 +15,11 @@ import script_runs
 import tiny
 import truetune
 from doctor_kit import alarms, collate, loop, rows, watched
+from script_runs import SCRIPTS
 from truetune import cli
 from truetune.doctor.adapters.pytorch import describe
 from truetune.doctor.adapters.pytorch.subject import TorchSubject
 from truetune.progress import Observer
-
-SCRIPTS = Path(__file__).parent / "scripts"
 
 
 def noisy_model():
@@ -190,6 +188,10 @@ def test_wrong_calls_are_refused(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(truetune.UsageError, match="Cannot watch str"):
         truetune.watch("model")
+    with pytest.raises(truetune.UsageError, match="no option tokeniser"):
+        truetune.watch(tiny.model(), tokeniser=kit.tokenizer())
+    with pytest.raises(truetune.UsageError, match="as processing_class"):
+        truetune.watch(kit.trainer(tmp_path), tokenizer=kit.tokenizer())
     with pytest.raises(truetune.UsageError, match="Give a Trainer"):
         truetune.check(tiny.model())
     (tmp_path / "script.py").write_text("raise SystemExit(7)")
@@ -209,8 +211,7 @@ def test_an_adapter_may_be_the_first_to_import_its_framework(tmp_path):
 def test_under_torchrun_the_processes_are_compared(tmp_path):
     script = ["-m", "truetune", "watch", "--out", tmp_path, SCRIPTS / "torch_processes.py"]
     done = kit.in_two_processes(*script)
-    findings = json.loads((tmp_path / "findings.json").read_text())["findings"]
-    codes = {finding["code"] for finding in findings if finding["severity"] != "note"}
+    codes = set(script_runs.alarms(script_runs.recorded(tmp_path)))
     assert codes == {"replicas-diverge", "duplicate-rows"}, done.stderr
     healthy, faulty = done.stderr.split("The healthy run is over.")
     assert all(code in faulty and code not in healthy for code in codes)

@@ -1,13 +1,13 @@
 """Under FSDP2, in two processes. The script also asserts that watched weights are bit-identical."""
 
 import json
-from pathlib import Path
 
 import doctor_kit as kit
+from script_runs import SCRIPTS
 
 
 def test_a_sharded_model_gets_its_updates_checked_and_its_experiments():
-    done = kit.in_two_processes(Path(__file__).parent / "scripts" / "torch_sharded.py")
+    done = kit.in_two_processes(SCRIPTS / "torch_sharded.py")
     assert done.returncode == 0, done.stderr
     runs = json.loads(done.stdout.splitlines()[-1])
     alarms = {

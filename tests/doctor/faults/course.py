@@ -2,15 +2,13 @@
 
 from functools import partial
 
-import pytest
 import torch
 import transformers
 
 import doctor_kit as kit
 import tiny
+from doctor.faults import fault
 from doctor_kit import END, loop, rows
-
-fault = kit.Faults()
 
 
 @fault("learning-rate-too-high", confirmed=True)
@@ -163,13 +161,3 @@ def adapter_unloaded_and_not_merged(broken, folder):
     if not broken:
         model.merge_adapter()
     model.unload().save_pretrained(folder)
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_cause_is_named_first_and_once(name, tmp_path):
-    fault.assert_named(name, tmp_path)
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_healthy_twin_is_clean(name, tmp_path):
-    fault.assert_twin_is_clean(name, tmp_path)

@@ -1,15 +1,13 @@
 """Faults in how the loss is worked out from the logits."""
 
-import pytest
 import torch
 import transformers
 from torch.nn import functional as F
 
 import doctor_kit as kit
 import tiny
+from doctor.faults import fault
 from doctor_kit import loop
-
-fault = kit.Faults()
 
 
 @fault("loss-mismatch")
@@ -181,13 +179,3 @@ def own_loss_masks_everything(broken, folder):
         return (each * kept).sum() / kept.sum()
 
     loop(loss=loss, steps=12)
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_cause_is_named_first_and_once(name, tmp_path):
-    fault.assert_named(name, tmp_path)
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_healthy_twin_is_clean(name, tmp_path):
-    fault.assert_twin_is_clean(name, tmp_path)

@@ -4,16 +4,14 @@ import random
 import string
 from functools import partial
 
-import pytest
 import torch
 import transformers
 from torch.nn import functional as F
 
 import doctor_kit as kit
 import tiny
+from doctor.faults import fault
 from doctor_kit import END, changing, collate, loop, rows
-
-fault = kit.Faults()
 
 
 @fault("no-targets")
@@ -277,13 +275,3 @@ def evaluation_labels_all_masked(broken, folder):
 def answers_from_an_empty_column(broken, folder):
     opened = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
     loop(data=[kit.row(opened.format(p), "" if broken else a) for p, a in kit.pairs()])
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_cause_is_named_first_and_once(name, tmp_path):
-    fault.assert_named(name, tmp_path)
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_healthy_twin_is_clean(name, tmp_path):
-    fault.assert_twin_is_clean(name, tmp_path)

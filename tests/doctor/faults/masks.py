@@ -1,12 +1,10 @@
 """Faults in what the labels' mask and the attention mask leave out."""
 
-import pytest
 from torch.nn import functional as F
 
 import doctor_kit as kit
+from doctor.faults import fault
 from doctor_kit import END, changing, collate, loop, rows
-
-fault = kit.Faults()
 
 
 def masking(data, length):
@@ -139,13 +137,3 @@ def decoder_reads_its_own_labels(broken, folder):
 def decoder_labels_keep_their_padding(broken, folder):
     padded = changing(labels=lambda b: b["labels"].masked_fill(b["labels"] < 0, END))
     loop(kit.encoder_decoder(), data=kit.translations(), collator=padded if broken else collate)
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_cause_is_named_first_and_once(name, tmp_path):
-    fault.assert_named(name, tmp_path)
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_healthy_twin_is_clean(name, tmp_path):
-    fault.assert_twin_is_clean(name, tmp_path)

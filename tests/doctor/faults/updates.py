@@ -8,9 +8,8 @@ import torch
 
 import doctor_kit as kit
 import tiny
+from doctor.faults import fault
 from doctor_kit import collate, loop, rows, scaled
-
-fault = kit.Faults()
 
 
 @fault("half-precision-weights", confirmed=True)
@@ -239,18 +238,3 @@ def in_epochs(rates, remade=True, rewound=False):
 @fault("optimizer-state-lost", fix="epochs")
 def optimiser_remade_at_each_epoch(broken, folder):
     in_epochs([1e-3] * 3, remade=broken)
-
-
-@pytest.mark.parametrize(("rates", "rewound"), [([1e-3, 5e-4, 1e-4], False), ([1e-3] * 3, True)])
-def test_stages_and_trials_may_each_have_an_optimiser(rates, rewound):
-    assert not kit.watched(in_epochs, rates, rewound=rewound).findings
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_cause_is_named_first_and_once(name, tmp_path):
-    fault.assert_named(name, tmp_path)
-
-
-@pytest.mark.parametrize("name", fault)
-def test_the_healthy_twin_is_clean(name, tmp_path):
-    fault.assert_twin_is_clean(name, tmp_path)
