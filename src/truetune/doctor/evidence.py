@@ -279,7 +279,6 @@ class Saved:
 class Ending:
     complete: bool = True
     """The run went its whole length: no crash, interruption or early stop."""
-    error: BaseException | None = None
     unfinished: Sequence[Batch] = ()
     """Batches that reached the model, or were about to, and no update."""
     backward_passes: int = 0

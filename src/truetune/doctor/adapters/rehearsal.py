@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.trainer import Trainer
 
-from truetune.doctor.adapters.pytorch import sandbox
+from truetune.doctor.adapters.pytorch import describe, sandbox
 from truetune.doctor.adapters.pytorch.calls import Call
 from truetune.doctor.adapters.pytorch.recorder import Recorder
 from truetune.doctor.adapters.trainer import adopt
@@ -55,7 +55,7 @@ def check(watch: Watch, trainer: Any) -> Report:
 def _double_of(trainer: Any) -> Iterator[Any]:
     accelerator, model = trainer.accelerator, trainer.model
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        raise Unable("the model is sharded over several processes")
+        raise Unable(describe.SHARDED)
     held = [p for g in getattr(trainer.optimizer, "param_groups", ()) for p in g["params"]]
     trained = {id(p): p for p in (*model.parameters(), *held) if p.requires_grad}
     sandbox.require_room(4 * sandbox.size_of(trained.values()), trainer.args.device)

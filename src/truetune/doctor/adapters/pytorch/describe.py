@@ -1,6 +1,7 @@
 """What a model and the objects around it say about the run."""
 
 import copy
+import inspect
 import json
 import sys
 from collections.abc import Sequence
@@ -75,6 +76,18 @@ def describe(setup: Setup, model: nn.Module, tokenizer: Any) -> None:
     if setup.task in ("next-token", "other") and is_transformers(model):
         head = stock_model(model).get_output_embeddings()
         setup.classes = getattr(head, "out_features", None)
+
+
+def positional_names(model: nn.Module) -> list[str]:
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = inspect.signature(type(model).forward).parameters.values()
+    return [each.name for each in parameters if each.kind in kinds][1:]
+
+
+def autocast_dtype(model: nn.Module) -> torch.dtype | None:
+    device = device_of(model).type
+    on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if on else None
 
 
 def precision(model: nn.Module, autocast: torch.dtype | None) -> str:

@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
 )
 
 from truetune.doctor.adapters.pytorch.fixes import LOOP
+from truetune.doctor.adapters.pytorch.forward import in_backward
 from truetune.doctor.adapters.pytorch.recorder import Recorder
 from truetune.doctor.adapters.pytorch.sandbox import experimenting, tensors_of
 from truetune.doctor.checks.updates import PATIENCE, cut_off
@@ -106,20 +107,20 @@ class Hooks:
                 self._look()  # it may be a teacher, with the student yet to come
                 self._passed_over.update(map(id, parts))
 
-    def _tell(self, event: str, *details: Any) -> None:
+    def _tell(self, event: Callable[..., None], *details: Any) -> None:
         if self.recorder and not experimenting():
             with self._watch.shield():
-                getattr(self.recorder, event)(*details)
+                event(self.recorder, *details)
 
     def _wrap_backward(self, original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if torch._C._current_graph_task_id() != -1:  # checkpointing's own, inside the user's
+            if in_backward():
                 return original(tensors, *args, **kwargs)
             self._passes += not experimenting()
-            self._tell("before_backward")
+            self._tell(Recorder.before_backward)
             original(tensors, *args, **kwargs)
-            return self._tell("after_backward", tensors)
+            return self._tell(Recorder.after_backward, tensors)
 
         return backward
 
@@ -127,7 +128,9 @@ class Hooks:
         @functools.wraps(original)
         def clip(*args: Any, **kwargs: Any) -> Any:
             norm = original(*args, **kwargs)
-            self._tell("clipped", norm, kwargs.get("max_norm", args[1] if len(args) > 1 else None))
+            self._tell(
+                Recorder.clipped, norm, kwargs.get("max_norm", args[1] if len(args) > 1 else None)
+            )
             return norm
 
         return clip
@@ -135,7 +138,7 @@ class Hooks:
     def _wrap_clip_by(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
-            self._tell("clipped", total_norm, max_norm)
+            self._tell(Recorder.clipped, total_norm, max_norm)
             return original(parameters, max_norm, total_norm, *args, **kwargs)
 
         return clip
@@ -144,7 +147,7 @@ class Hooks:
         @functools.wraps(original)
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             if scaler.is_enabled() and isinstance(outputs, torch.Tensor):
-                self._tell("scaled", original(scaler, torch.ones((), device=outputs.device)))
+                self._tell(Recorder.scaled, original(scaler, torch.ones((), device=outputs.device)))
             return original(scaler, outputs)
 
         return scale
@@ -153,7 +156,7 @@ class Hooks:
         @functools.wraps(original)
         def step(scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
             result = original(scaler, optimizer, *args, **kw)
-            self._tell("scaler_stepped", optimizer)
+            self._tell(Recorder.scaler_stepped, optimizer)
             return result
 
         return step
@@ -161,7 +164,7 @@ class Hooks:
     def _wrap_empty_cache(self, original: Callable[[], None]) -> Callable[[], None]:
         @functools.wraps(original)
         def empty_cache() -> None:
-            self._tell("let_go")
+            self._tell(Recorder.let_go)
             original()
 
         return empty_cache
@@ -181,11 +184,11 @@ class Hooks:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
-            return self._tell("before_update", optimizer)
+            return self._tell(Recorder.before_update, optimizer)
 
         def watched() -> Any:
             loss = closure()
-            self._tell("before_update", optimizer)
+            self._tell(Recorder.before_update, optimizer)
             return loss
 
         return args[:1], kwargs | {"closure": watched}
@@ -193,7 +196,7 @@ class Hooks:
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._depth -= 1
         if not self._depth:
-            self._tell("after_update", optimizer)
+            self._tell(Recorder.after_update, optimizer)
             if self._passes and not (experimenting() or (self.recorder and self.recorder.began)):
                 with self._watch.shield():
                     self._count_empty(optimizer)

@@ -14,7 +14,7 @@ from truetune.doctor.adapters.pytorch.subject import TorchSubject
 from truetune.doctor.checks.labels import targets_in
 from truetune.doctor.checks.order import rows_fingerprint
 from truetune.doctor.checks.sequences import rows_of
-from truetune.doctor.evidence import Batch, Peer, Step, Tensors, fingerprint
+from truetune.doctor.evidence import Batch, Peer, Step, fingerprint
 from truetune.doctor.examination import Doctor
 from truetune.doctor.session import Watch
 
@@ -27,18 +27,11 @@ PATIENCE = 4 * BURST
 class Taken:
     """A step whose numbers are still on the device."""
 
-    number: int
+    step: Step
+    """Its batches, loss and gradient norm are yet to be read from what follows."""
     calls: Sequence[Call]
     losses: Sequence[torch.Tensor]
-    lr: float
     grad_norm: torch.Tensor | None
-    seconds: float
-    tensors: Tensors | None
-    unused: int
-    backward_late: bool
-    idle_clipping: bool
-    dropout: float | None
-    restarted: bool
 
 
 class Outbox:
@@ -65,7 +58,7 @@ class Outbox:
         self._taken.append(taken)
         # Embeddings and images are too large to hold for a whole burst.
         large = any(call.ids is None or "pixel_values" in call.inputs for call in taken.calls)
-        if taken.tensors or large or len(self._taken) >= BURST or self.first_batch is None:
+        if taken.step.tensors or large or len(self._taken) >= BURST or self.first_batch is None:
             self.flush()
 
     def flush(self, last: bool = False) -> None:
@@ -115,20 +108,12 @@ class Outbox:
         self._trusted &= all(batch.meant is None for batch in batches)
         self.first_batch = self.first_batch or next(iter(batches), None)
         norm = None if taken.grad_norm is None else float(taken.grad_norm)
-        return Step(
-            number=taken.number,
+        return replace(
+            taken.step,
             batches=batches,
             loss=sum(map(float, taken.losses), 0.0),
-            lr=taken.lr,
             grad_norm=norm,
-            seconds=taken.seconds,
             skipped=self._setup.loss_scaling and not math.isfinite(norm or 0),
-            tensors=taken.tensors,
-            unused=taken.unused,
-            backward_late=taken.backward_late,
-            idle_clipping=taken.idle_clipping,
-            dropout=taken.dropout,
-            restarted=taken.restarted,
         )
 
     def _part_in(self, step: Step) -> Peer:

@@ -1,65 +1,29 @@
 """Follows one model through calls, backward passes and updates, and reports them as steps."""
 
-import functools
-import inspect
 import math
 import os
-import sys
 import time
 import weakref
-from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from truetune.doctor.adapters.pytorch import describe, shards, surroundings
-from truetune.doctor.adapters.pytorch.calls import Call, as_array
-from truetune.doctor.adapters.pytorch.outbox import Outbox, Taken
+from truetune.doctor.adapters.pytorch import describe, forward, shards, surroundings
+from truetune.doctor.adapters.pytorch.calls import Call
+from truetune.doctor.adapters.pytorch.ending import ending_of, unfinished_calls
+from truetune.doctor.adapters.pytorch.outbox import Outbox
+from truetune.doctor.adapters.pytorch.pending import MOST_CALLS, Pending
 from truetune.doctor.adapters.pytorch.restarts import Restarts
 from truetune.doctor.adapters.pytorch.samples import Update, norm_of
-from truetune.doctor.adapters.pytorch.sandbox import experimenting, tensors_of
+from truetune.doctor.adapters.pytorch.sandbox import tensors_of
 from truetune.doctor.adapters.pytorch.saves import Saves
-from truetune.doctor.adapters.pytorch.silence import why_cut_off
 from truetune.doctor.adapters.pytorch.subject import TorchSubject
 from truetune.doctor.adapters.pytorch.surroundings import Surroundings
-from truetune.doctor.evidence import Ending
 from truetune.doctor.session import Watch
-
-MOST_CALLS = 4096
-NO_LOSS = ("NoneType", "'loss'", "did not return a loss", "only for scalar outputs")
-"""How Python and the libraries complain when a loss that was not returned is used."""
-NO_GRAPH = "does not require grad and does not have a grad_fn"
-
-
-@dataclass
-class Pending:
-    """The step under way."""
-
-    detail: bool
-    calls: deque[Call] = field(default_factory=lambda: deque(maxlen=MOST_CALLS))
-    losses: list[torch.Tensor] = field(default_factory=list)
-    passes: int = 0
-    discarded: int = 0
-    """Earlier passes, whose gradient was cleared with no update."""
-    update: Update | None = None
-    grad_norm: torch.Tensor | None = None
-    """As the run's clipping found it, or else as the optimiser did."""
-    fresh_norm: torch.Tensor | None = None
-    """Straight after the backward pass, where the run may clip in a way that is not seen."""
-    optimizers: list[Optimizer] = field(default_factory=list)
-    lr: float = math.nan
-    backward_late: bool = False
-    updating: bool = False
-    """Inside an optimiser's step, which may run the model again."""
-    clips: list[bool] = field(default_factory=list)
-    """Whether each clipping came in time, and found a gradient."""
-    dropout: float | None = None
-    restarted: bool = False
 
 
 class Recorder:
@@ -81,17 +45,11 @@ class Recorder:
         self._scale: torch.Tensor | None = None
         self._clock, self._restarts = time.perf_counter(), Restarts()
         self._finished = self._labelled = self._clips_unseen = False
-        kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        parameters = inspect.signature(type(self._model).forward).parameters.values()
-        self._names = [each.name for each in parameters if each.kind in kinds][1:]
+        self._names = describe.positional_names(self._model)
         # DDP copies its module's outputs. Other wrappers must be heard from outside.
         self._averaged = isinstance(outer, nn.parallel.DistributedDataParallel)
         heard: Any = outer.module if self._averaged else outer
-        self._handles = ExitStack()
-        self._handles.enter_context(
-            heard.register_forward_pre_hook(_Hook(self, "_called"), prepend=True, with_kwargs=True)
-        )
-        self._handles.enter_context(heard.register_forward_hook(_Hook(self, "_returned")))
+        self._handles = forward.listen(watch, heard, self._called, self._returned)
 
     @property
     def _model(self) -> nn.Module:
@@ -106,11 +64,6 @@ class Recorder:
         self.end_step()
         self._held = {}
 
-    def hear(self, event: str, module: nn.Module, *details: Any) -> None:
-        if not (self._finished or experimenting() or getattr(module, "_is_replica", False)):
-            with self._watch.shield():
-                getattr(self, event)(*details)
-
     def prepare(self) -> Surroundings:
         """Once the script has set everything up, which is at the model's first call."""
         if self._around is None:
@@ -120,10 +73,7 @@ class Recorder:
             self._setup.records = around.records
             if (loader := around.loader()) is not None:
                 self._held["loader"] = loader
-                self._setup.rows = len(loader.dataset)
-                self._setup.shuffled = surroundings.is_shuffled(loader)
-                stock = type(loader.collate_fn).__module__.startswith("transformers.")
-                self._setup.answers_only = stock and surroundings.masks_prompts(loader.dataset)
+                surroundings.describe_loader(self._setup, loader)
                 if self.infers and self._setup.task in ("classify", "unknown"):
                     items = surroundings.plain_items(loader.dataset)
                     self.doctor.read_data(list(surroundings.batches_of(items, "classify")))
@@ -146,14 +96,7 @@ class Recorder:
         if step.optimizers:
             step.backward_late = not step.passes
             return
-        step.passes += 1
-        if step.update and step.update.before_backward():
-            # Cleared on purpose: a batch was tried out before training, or is scored a second time.
-            again = all(call.repeats(step.calls[-1]) for call in step.calls)
-            if again or not self.steps:
-                step.calls = deque((call for call in step.calls if not call.reached), MOST_CALLS)
-                step.discarded += step.passes - 1
-                step.losses, step.update, step.passes = [], None, 1
+        step.count_pass(first_step=not self.steps)
         if step.detail and not step.update:
             by_hand = self._setup.processes > 1 and not (self._averaged or self.subject.shards)
             step.update = self._new_update(by_hand)
@@ -182,14 +125,8 @@ class Recorder:
 
     def clipped(self, norm: torch.Tensor, limit: Any) -> None:
         partial = any(each.is_partial() for each in getattr(norm, "placements", ()))
-        if not (step := self._step) or partial or self.subject.obstacle == describe.LAZY:
-            return
-        norm = shards.local(norm).detach()
-        if step.detail and limit < 1e3:  # a higher one only measures
-            late = step.optimizers and math.isclose(norm, step.grad_norm or 0, rel_tol=1e-3)
-            step.clips.append(bool(norm) and not late)
-        if not step.optimizers:
-            step.grad_norm, step.fresh_norm = norm, None
+        if self._step and not partial and self.subject.obstacle != describe.LAZY:
+            self._step.clipped(shards.local(norm).detach(), limit)
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._finished or not (step := self._step):
@@ -227,8 +164,7 @@ class Recorder:
         if not (step := self._step) or not step.optimizers or step.updating:
             return
         self._step, self._clock, began = None, time.perf_counter(), self._clock
-        calls = [call for call in step.calls if call.reached or not step.passes]
-        if not calls and not step.update:
+        if not step.trained_on and not step.update:
             return  # the update of another model
         tensors = None
         if step.update:
@@ -241,13 +177,7 @@ class Recorder:
             self._clips_unseen |= step.fresh_norm is not None and tensors.rescaled < 0.99
         self.steps += 1
         number = self.first_number + self.steps - 1
-        losses = step.losses or [call.loss for call in calls if call.loss is not None]
-        seconds = self._clock - began
-        norm = step.grad_norm if step.fresh_norm is None else step.fresh_norm
-        unused = _unused(step.calls) if tensors and calls and step.passes else 0
-        idle_clipping = bool(step.clips) and not any(step.clips)
-        course = unused, step.backward_late, idle_clipping, step.dropout, step.restarted
-        self.outbox.put(Taken(number, calls, losses, step.lr, norm, seconds, tensors, *course))
+        self.outbox.put(step.taken(number, self._clock - began, tensors))
         self._clock = time.perf_counter()
 
     def finish(self, error: BaseException | None, complete: bool = True) -> None:
@@ -258,46 +188,17 @@ class Recorder:
             return
         self.end_step()
         self.outbox.flush(last=True)
-        step, task = self._step or Pending(False), self._setup.task
-        crashed = isinstance(error, Exception)
-        calls = [c for c in step.calls if c.reached or (crashed and c is step.calls[-1])]
-        batches = [call.batch(task) for call in calls]
-        lossless = bool(calls) and _gave_no_loss(calls[-1], error)
-        labels = surroundings.labels_in(error) if lossless and error else None
-        if labels is not None and task == "next-token" and labels.ndim < 2:
-            batches[-1] = replace(batches[-1], labels=as_array(labels))
-        if not self.steps and (step.passes or calls):
-            for optimizer in self._around.optimizers()[:1]:
-                self.subject.add_optimizer(optimizer)
-            self._note_dtypes(self.subject.optimizers, tried=step.passes > 0)
-            if crashed and (loader := self._around.loader()) is not None:
-                self.doctor.previewed(
-                    list(surroundings.batches_of(surroundings.items_of(loader.dataset)))
-                )
-        # Without an optimiser, a script may only want to look at gradients.
-        passes = step.passes + step.discarded * bool(self.subject.optimizers)
-        if (
-            by_hand := not self.steps
-            and step.passes + step.discarded > 1
-            and self.subject.has_moved()
-        ):
+        left = self._step or Pending(False)
+        if not self.steps and (left.passes or unfinished_calls(left, error)):
+            self._learn_without_a_step(self._around, left, isinstance(error, Exception))
+        ending = ending_of(self.subject, self._around, self.steps, left, error)
+        if not self.steps and left.passes + left.discarded > 1 and self.subject.has_moved():
             self._watch.not_checked("The update", "no optimiser of PyTorch's moves the weights")
-        scheduler = self._around.scheduler(self.subject.optimizers)
-        ending = Ending(
-            complete=complete and error is None,
-            error=error,
-            unfinished=batches,
-            backward_passes=0 if by_hand else passes,
-            lossless=lossless,
-            schedule=surroundings.schedule_progress(scheduler),
-            stray_schedule=scheduler is None
-            and any(each.last_epoch >= self.steps for each in self._around.stray_schedulers()),
-            silenced=why_cut_off(self._model) if NO_GRAPH in str(error) else "",
-        )
+            ending = replace(ending, backward_passes=0)
         self._step = None
         try:
             if self._watch.leads:
-                self.doctor.finish(ending)
+                self.doctor.finish(ending if complete else replace(ending, complete=False))
         finally:
             self._held = {}
             self.subject.forget_start()
@@ -309,8 +210,8 @@ class Recorder:
 
     def _called(self, args: Any, kwargs: Any) -> None:
         self._call = None
-        if torch._C._current_graph_task_id() != -1:
-            return  # recomputed for a backward pass
+        if self._finished or forward.in_backward():
+            return
         self.end_step()
         if kwargs.get("past_key_values") is not None:
             return  # generation
@@ -319,9 +220,7 @@ class Recorder:
             return
         self.prepare()
         self._call = call = Call(self._names, args, kwargs)
-        device = describe.device_of(self._model).type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            call.autocast = torch.get_autocast_dtype(device)
+        call.autocast = describe.autocast_dtype(self._model)
         if not training:
             return
         self.outbox.end_evaluation()
@@ -339,7 +238,7 @@ class Recorder:
 
     def _returned(self, args: Any, output: Any) -> None:
         call, self._call = self._call, None
-        if call is None:
+        if call is None or self._finished:
             return
         detail = bool(self._step and self._step.detail and self._watch.leads)
         call.follow(output, self._setup.task, detail, self._scale_now)
@@ -368,47 +267,16 @@ class Recorder:
         if step.detail:
             self._setup.optimizer = describe.settings_of(optimizers)
         if not self.steps:
-            self._note_dtypes(self.subject.optimizers, tried=True)
+            self.subject.note_dtypes(tried=True)
             if self.infers and not step.optimizers:
                 self._setup.resumed = self.prepare().resumed(optimizer)
-        rates = [float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None]
-        step.lr = max(rates if math.isnan(step.lr) else [step.lr, *rates], default=math.nan)
-        step.optimizers.append(optimizer)
+        step.stepped_by(optimizer)
 
-    def _note_dtypes(self, optimizers: Sequence[Optimizer], tried: bool) -> None:
-        """Unknown if the optimiser trains other tensors: master copies, or a soft prompt."""
-        trained = {n: p for n, p in self.subject.named_weights().items() if p.requires_grad}
-        own = set(map(id, trained.values()))
-        held = tensors_of(*optimizers)
-        elsewhere = any(id(p) not in own and p.grad is not None and p.requires_grad for p in held)
-        if trained or tried:
-            dtypes = {n: describe.PRECISIONS.get(p.dtype, "fp32") for n, p in trained.items()}
-            self._setup.dtypes = None if elsewhere and own.isdisjoint(map(id, held)) else dtypes
-
-
-def _unused(calls: Sequence[Call]) -> int:
-    """Before the one batch that had a backward pass."""
-    if (used := [call for call in calls if call.reached]) != [calls[-1]]:
-        return 0
-    idle = (call for call in calls if call.training and call.returned and not call.reached)
-    return sum(call.ids is not None and not any(map(call.repeats, used)) for call in idle)
-
-
-def _gave_no_loss(call: Call, error: BaseException | None) -> bool:
-    bare = call.returned and call.loss is None and not (call.labelled or call.reached)
-    return bare and any(words in str(error) for words in NO_LOSS)
-
-
-class _Hook:
-    """A forward hook that a copy or a pickle of the model leaves behind."""
-
-    def __init__(self, recorder: Recorder, event: str) -> None:
-        self._recorder, self._event = recorder, event
-
-    def __call__(self, module: nn.Module, *details: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._recorder.hear(self._event, module, *details)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A no-op from the standard library, so that a pickled model loads without truetune.
-        return functools.partial, (sys.audit, "truetune.hook")
+    def _learn_without_a_step(self, around: Surroundings, left: Pending, crashed: bool) -> None:
+        """What the first update would have shown, and the rows that a crash kept back."""
+        for optimizer in around.optimizers()[:1]:
+            self.subject.add_optimizer(optimizer)
+        self.subject.note_dtypes(tried=left.passes > 0)
+        if crashed and (loader := around.loader()) is not None:
+            items = surroundings.items_of(loader.dataset)
+            self.doctor.previewed(list(surroundings.batches_of(items)))

@@ -14,6 +14,7 @@ from truetune.doctor.evidence import Unable
 
 SEED = 0x7E57
 """Not one that a user would choose, so that a freshly drawn head differs from theirs."""
+NO_ROOM = "the experiment does not fit in the memory that the run leaves"
 _state = threading.local()
 
 
@@ -29,7 +30,7 @@ def experiment(device: torch.device) -> Iterator[None]:
         with private_randomness(device), torch.inference_mode(False):
             yield
     except torch.OutOfMemoryError:
-        raise Unable("the experiment does not fit in the memory that the run leaves") from None
+        raise Unable(NO_ROOM) from None
     finally:
         _state.on = before
 
@@ -99,4 +100,4 @@ def require_room(size: int, device: torch.device) -> None:
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + idle
     if size > free / 2:
-        raise Unable("the experiment does not fit in the memory that the run leaves")
+        raise Unable(NO_ROOM)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from truetune.doctor.adapters.pytorch import sandbox
 from truetune.doctor.adapters.pytorch.calls import FOR_THE_LOSS, Call, as_array, logits_of
-from truetune.doctor.adapters.pytorch.describe import device_of, is_transformers
+from truetune.doctor.adapters.pytorch.describe import PRECISIONS, device_of, is_transformers
 from truetune.doctor.adapters.pytorch.fixes import LOOP
 from truetune.doctor.adapters.pytorch.logits import as_logits
 from truetune.doctor.adapters.pytorch.shards import Shards
@@ -52,6 +52,16 @@ class TorchSubject(Subject):
 
     def named_weights(self) -> Mapping[str, torch.Tensor]:
         return self.shards.named if self.shards else dict(self.model.named_parameters())
+
+    def note_dtypes(self, tried: bool) -> None:
+        """Unknown if the optimiser trains other tensors: master copies, or a soft prompt."""
+        trained = {n: p for n, p in self.named_weights().items() if p.requires_grad}
+        own = set(map(id, trained.values()))
+        held = sandbox.tensors_of(*self.optimizers)
+        elsewhere = any(id(p) not in own and p.grad is not None and p.requires_grad for p in held)
+        if trained or tried:
+            dtypes = {n: PRECISIONS.get(p.dtype, "fp32") for n, p in trained.items()}
+            self.setup.dtypes = None if elsewhere and own.isdisjoint(map(id, held)) else dtypes
 
     def stowaways(self) -> dict[str, torch.Tensor]:
         """Layers in a plain list or dict get gradients, and `parameters()` does not know them."""

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from truetune.doctor.adapters.pytorch.calls import aligned, as_array
 from truetune.doctor.adapters.pytorch.sandbox import private_randomness
 from truetune.doctor.checks.coverage import ANSWER_COLUMNS
-from truetune.doctor.evidence import IGNORED, Batch, Resumed, Task
+from truetune.doctor.evidence import IGNORED, Batch, Resumed, Setup, Task
 
 MOST_RECORDS, MOST_SECONDS = 4096, 1.0
 HOLDERS = ("dataset", "collate_fn", "tokenizer", "scheduler", "optimizer")
@@ -123,9 +123,14 @@ def steps_taken(state: Mapping[Any, Any]) -> int | None:
     return max(counts, default=None if state else 0)
 
 
-def is_shuffled(loader: Any) -> bool:
+def describe_loader(setup: Setup, loader: Any) -> None:
     samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-    return any(isinstance(s, RandomSampler) or getattr(s, "shuffle", False) for s in samplers)
+    stock = type(loader.collate_fn).__module__.startswith("transformers.")
+    setup.rows = len(loader.dataset)
+    setup.shuffled = any(
+        isinstance(each, RandomSampler) or getattr(each, "shuffle", False) for each in samplers
+    )
+    setup.answers_only = stock and masks_prompts(loader.dataset)
 
 
 def schedule_progress(scheduler: Any) -> tuple[int, int] | None:
