@@ -102,6 +102,23 @@ def test_a_model_that_the_script_deletes_is_freed(job, tmp_path):
     assert not alarms(watched(script))
 
 
+def test_the_watch_goes_on_after_an_update_is_interrupted():
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    def cell_run_again():
+        model = tiny.model()
+        optimizer = torch.optim.AdamW(model.parameters())
+        loop(model, optimizer=optimizer, steps=2)
+        with optimizer.register_step_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            loop(model, optimizer=optimizer, seed=1)
+        optimizer.zero_grad()
+        loop(model, optimizer=optimizer, steps=5, seed=2)
+
+    run = watched(cell_run_again)
+    assert (alarms(run), len(run.metrics)) == ([], 7)
+
+
 def test_stop_ends_the_run_at_the_first_error(tmp_path):
     model, steps = tiny.model(), []
     optimizer = torch.optim.AdamW(tiny.model().parameters())

@@ -15,11 +15,6 @@ from truetune.doctor.session import Watch
 Listener = Callable[[Any, Any], None]
 
 
-def in_backward() -> bool:
-    """Where checkpointing makes calls and passes of its own."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def listen(watch: Watch, model: nn.Module, called: Listener, returned: Listener) -> ExitStack:
     """To the user's own calls, as `called(args, kwargs)` and `returned(args, output)`."""
     hooks = ExitStack()

@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 )
 
 from truetune.doctor.adapters.pytorch.fixes import LOOP
-from truetune.doctor.adapters.pytorch.forward import in_backward
+from truetune.doctor.adapters.pytorch.nesting import in_backward, updates_under_way
 from truetune.doctor.adapters.pytorch.recorder import Recorder
 from truetune.doctor.adapters.pytorch.sandbox import experimenting, tensors_of
 from truetune.doctor.checks.updates import PATIENCE, cut_off
@@ -42,8 +42,6 @@ class Hooks:
         self._latest_loader: Any = None
         self._scalers: set[Any] = set()
         self._empty_steps = self._passes = 0
-        self._depth = 0
-        """Optimisers wrap one another."""
         watch.patch(torch.autograd, "backward", self._wrap_backward)
         watch.patch(torch.nn.utils, "clip_grad_norm_", self._wrap_clip)
         watch.patch(torch.nn.utils, "clip_grads_with_norm_", self._wrap_clip_by)
@@ -179,8 +177,7 @@ class Hooks:
         return iterate
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        self._depth += 1
-        if self._depth > 1:
+        if updates_under_way() > 1:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -194,8 +191,7 @@ class Hooks:
         return args[:1], kwargs | {"closure": watched}
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._depth -= 1
-        if not self._depth:
+        if updates_under_way() <= 1:
             self._tell(Recorder.after_update, optimizer)
             if self._passes and not (experimenting() or (self.recorder and self.recorder.began)):
                 with self._watch.shield():

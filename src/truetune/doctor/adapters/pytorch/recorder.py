@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from truetune.doctor.adapters.pytorch import describe, forward, shards, surroundings
+from truetune.doctor.adapters.pytorch import describe, forward, nesting, shards, surroundings
 from truetune.doctor.adapters.pytorch.calls import Call
 from truetune.doctor.adapters.pytorch.ending import ending_of, unfinished_calls
 from truetune.doctor.adapters.pytorch.outbox import Outbox
@@ -161,7 +161,11 @@ class Recorder:
 
     def end_step(self) -> None:
         """A step is over when something other than another optimiser follows its update."""
-        if not (step := self._step) or not step.optimizers or step.updating:
+        if not (step := self._step) or not step.optimizers:
+            return
+        if step.updating:
+            if not nesting.updates_under_way():  # an exception cut it short
+                self._step = None
             return
         self._step, self._clock, began = None, time.perf_counter(), self._clock
         if not step.trained_on and not step.update:
@@ -210,7 +214,7 @@ class Recorder:
 
     def _called(self, args: Any, kwargs: Any) -> None:
         self._call = None
-        if self._finished or forward.in_backward():
+        if self._finished or nesting.in_backward():
             return
         self.end_step()
         if kwargs.get("past_key_values") is not None:
