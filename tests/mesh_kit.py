@@ -7,6 +7,7 @@ import traceback
 
 import numpy as np
 import psutil
+import torch
 from safetensors.torch import load_file
 
 from training_kit import SUMS, train
@@ -20,6 +21,16 @@ UNEVEN = [
 SETTINGS = {"steps": 10, "batch_size": 5, "lr": 2e-3, "precision": "fp32", "device": "cpu"}
 
 
+def forbid_coalesced_collectives():
+    """Over gloo they corrupt the heap, too rarely for a test to see: `Cut.joined` says how."""
+
+    def refuse(*_):
+        raise AssertionError("a coalesced collective ran, as those of DTensor do")
+
+    for name in ("allgather", "allgather_into_tensor", "allreduce", "reduce_scatter_tensor"):
+        torch.library.impl(f"c10d::{name}_coalesced_", "BackendSelect", refuse)
+
+
 class Forked:
     """Stands in for `crew.spawn`, whose new interpreter would spend seconds on imports."""
 
@@ -31,6 +42,7 @@ class Forked:
                 os.closerange(3, descriptor)
                 os.closerange(descriptor + 1, 1024)
                 os.environ.update(env)
+                forbid_coalesced_collectives()
                 worker.main(descriptor)
             finally:
                 traceback.print_exc()

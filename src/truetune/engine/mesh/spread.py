@@ -23,9 +23,30 @@ class Cut:
     shape: torch.Size
 
     def part(self, whole: Tensor) -> Tensor:
-        size = -(-self.shape[self.dim] // self.axis.size())
-        start = self.axis.get_local_rank() * size
-        return whole[(slice(None),) * self.dim + (slice(start, start + size),)]
+        return whole.narrow(self.dim, *self._span(self.axis.get_local_rank()))
+
+    def joined(self, part: Tensor) -> Tensor:
+        """The whole, on each device of the axis.
+
+        Not by DTensor's `full_tensor`, which is a coalesced collective. gloo's two threads note
+        each finished collective's name in one string, with no lock. A coalesced one's name is long
+        enough to be on the heap, and now and then both threads free it.
+        """
+        lengths = [self._span(rank)[1] for rank in range(self.axis.size())]
+        shape = [*self.shape[: self.dim], lengths[0], *self.shape[self.dim + 1 :]]
+        padded = [part.new_zeros(shape) for _ in lengths]
+        own = padded[self.axis.get_local_rank()]
+        own.narrow(self.dim, 0, part.shape[self.dim]).copy_(part)
+        dist.all_gather(padded, own, group=self.axis.get_group())
+        parts = [each.narrow(self.dim, 0, n) for each, n in zip(padded, lengths, strict=True)]
+        return torch.cat(parts, self.dim)
+
+    def _span(self, rank: int) -> tuple[int, int]:
+        """Where a device's part starts, and its length. The last may be short, or empty."""
+        total = self.shape[self.dim]
+        size = -(-total // self.axis.size())
+        start = min(rank * size, total)
+        return start, min(size, total - start)
 
     def distributed(self, part: Tensor) -> DTensor:
         stride = torch.empty(self.shape, device="meta").stride()
@@ -48,7 +69,7 @@ class Piece:
     def gathered(self) -> Tensor:
         tensor = self.local.detach()
         for cut in reversed(self.cuts):
-            tensor = cut.distributed(tensor).full_tensor()
+            tensor = cut.joined(tensor)
         return tensor
 
     def scatter(self, whole: Tensor | None) -> None:
