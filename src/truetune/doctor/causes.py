@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from truetune.findings import Finding
 
-_CURVE = ("loss-flat", "loss-zero", "loss-spikes", "loss-not-finite", "overfitting")
+_SHAPE = ("loss-flat", "loss-zero", "loss-spikes")
+_CURVE = (*_SHAPE, "loss-not-finite", "overfitting")
 _STALL = ("loss-flat", "updates-lost", "schedule-wrong")
 _BLOWN = (*_CURVE, "steps-skipped", "weights-not-updated", "no-gradient", "updates-lost")
 _ROWS = (
@@ -36,13 +37,13 @@ ECHOES: dict[str, tuple[str, ...]] = {
         "no-targets",
     ),
     "answer-masked": ("stop-token-untrained", "loss-on-padding", "loss-on-prompt", "no-targets"),
-    "answer-truncated": ("no-targets", "duplicate-rows", "eval-overlaps-train", *_BLOWN[:5]),
+    "answer-truncated": ("no-targets", "duplicate-rows", "eval-overlaps-train", *_CURVE),
     "no-targets": (*_BLOWN, "stop-token-untrained"),
     "half-precision-weights": (*_BLOWN, "activation-overflow"),
     "precision-conflict": (),
     "activation-overflow": _BLOWN,
     "resume-incomplete": ("schedule-wrong", "loss-spikes"),
-    "gradient-mismatch": (*_CURVE[:3], "weights-not-updated", "updates-lost", "no-gradient"),
+    "gradient-mismatch": (*_SHAPE, "weights-not-updated", "updates-lost", "no-gradient"),
     "no-gradient": ("loss-flat", "weights-not-updated", "dropout-wrong"),
     "optimizer-setting": (*_CURVE, "learning-rate-too-high", "updates-lost", "activation-overflow"),
     "weights-not-updated": _STALL,
@@ -51,7 +52,7 @@ ECHOES: dict[str, tuple[str, ...]] = {
     "pooling-position": ("attention-leak", "loss-flat"),
     "attention-leak": ("loss-zero",),
     "learning-rate-too-high": (*_BLOWN, "data-not-shuffled"),
-    "loss-mismatch": ("loss-flat", "loss-zero", "loss-spikes"),
+    "loss-mismatch": _SHAPE,
     "dropout-wrong": ("loss-flat",),
     "classes-unbalanced": ("loss-zero",),
     "steps-skipped": (*_STALL, "loss-not-finite"),

@@ -9,6 +9,10 @@ from truetune.findings import Finding
 
 WINDOW = 10
 """Steps for which a symptom must last."""
+LEARNT = 0.05
+"""A loss below this has little left to fall."""
+SCALER_STEPS = 16
+"""fp16's loss scale finds its level by overflowing, for up to this many steps."""
 RECKLESS_RATE = 0.1
 """Adam moves each weight by about the rate, and few weights are larger than this."""
 

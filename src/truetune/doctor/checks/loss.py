@@ -31,10 +31,11 @@ class Loss:
         self.related = not self.custom
         """It still rises and falls with it."""
         self.proved = False
-        self._verdicts: list[Finding | None] = []
-        """On the weights of each examined step's targets."""
-        self._signs: list[bool] = []
-        """Whether each examined step made its targets less likely."""
+        self._weighed = self._misweighed = 0
+        """Steps whose targets' weights were judged, and those found wrong."""
+        self._first_fault: Finding | None = None
+        self._examined = self._climbing = 0
+        """Steps whose loss was compared, and those that made their targets less likely."""
         self._narrow = 0
         self._detours: Counter[str] = Counter()
         self._slips: Counter[str] = Counter()
@@ -59,14 +60,15 @@ class Loss:
         masks = [np.asarray(batch.labels != IGNORED) for batch in step.batches]
         maximized = bool(self._setup.optimizer.get("maximize"))
         negated = _within(-step.loss, true, SAME)
-        self._signs.append(_within(step.loss, true, SAME) if maximized else negated)
+        self._examined += 1
+        self._climbing += _within(step.loss, true, SAME) if maximized else negated
         if slip := self._slip(step, scores, masks, true):
             self._slips[slip] += 1
             # A loss with an extra term may have a slip's value once, by chance.
             if self._slips[slip] > 1 or self._setup.loss == "plain":
                 yield _mismatch(step, true, "slip", f"The loss {slip}.", RAW)
-        elif all(self._signs):  # a policy's loss has either sign, from step to step
-            if len(self._signs) >= LASTING:
+        elif self._climbing == self._examined:  # a policy's loss has either sign, from step to step
+            if self._examined >= LASTING:
                 yield _climbs(step, true, maximized)
         elif maximized or negated or _repeats_a_batch(step):
             self._is_custom(math.inf if maximized else step.loss, true)
@@ -80,8 +82,8 @@ class Loss:
             self._is_custom(step.loss, true)
 
     def finish(self) -> Iterator[Finding]:
-        if len(self._verdicts) == 1 and self._verdicts[0]:
-            yield self._verdicts[0]
+        if self._weighed == 1 and self._first_fault:
+            yield self._first_fault
 
     def _check_reach(self, step: Step) -> Iterator[Finding]:
         """Which logits the loss sets against each other, and which rows it reads."""
@@ -156,12 +158,13 @@ class Loss:
                 f"counts {max(each) / min(each):.2g} times as much as a target in another."
             )
             verdict = _mismatch(step, true, "mean of means", message)
-        self._verdicts.append(verdict)
-        faults = [found for found in self._verdicts if found]
-        self.proved = not faults
+        self._weighed += 1
+        self._misweighed += verdict is not None
+        self._first_fault = self._first_fault or verdict
+        self.proved = self._first_fault is None
         # The last step of an epoch may be short of rows or batches, and is no pattern.
-        if len(faults) > 1 and 2 * len(faults) > len(self._verdicts):
-            yield faults[0]
+        if self._first_fault and self._misweighed > max(1, self._weighed / 2):
+            yield self._first_fault
 
     def _is_rightly_scaled(self, step: Step, total: float) -> bool:
         right = [1.0]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from truetune.doctor.curve import LEARNT
 from truetune.doctor.evidence import Setup, Step, Tensors
 from truetune.findings import Finding
 
@@ -12,7 +13,6 @@ LASTING = 3
 """Examined updates in a row that must show a fault."""
 DAMPED = 0.05
 """The share of its step that Adam takes, below which it hardly trains."""
-LEARNT = 0.05
 
 
 class Descent:

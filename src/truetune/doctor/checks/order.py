@@ -25,7 +25,8 @@ def rows_fingerprint(step: Step) -> str:
 class Order:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._keys: list[int] = []
+        self._copies: Counter[int] = Counter()
+        """How often each row was seen, by its key."""
         self._evaluated: set[int] = set()
         self._profiles: list[np.ndarray] = []
         self._steps: list[tuple[int, float]] = []
@@ -34,12 +35,14 @@ class Order:
         self._classes: Counter[int] = Counter()
 
     def trained(self, rows: Sequence[Row]) -> None:
-        if len(self._keys) < MOST_KEYS:
-            self._keys += [row.key for row in rows]
+        for key in (row.key for row in rows):
+            if len(self._copies) < MOST_KEYS or key in self._copies:
+                self._copies[key] += 1
 
     def has_repeated(self, rows: Sequence[Row]) -> bool:
         """Whether these, the latest rows, were all trained on before."""
-        return bool(rows) and {row.key for row in rows} <= set(self._keys[: -len(rows)])
+        latest = Counter(row.key for row in rows)
+        return bool(rows) and all(self._copies[key] > count for key, count in latest.items())
 
     def evaluated(self, rows: Sequence[Row]) -> None:
         if len(self._evaluated) < MOST_KEYS:
@@ -93,9 +96,9 @@ class Order:
         return np.sqrt(counts / max(counts.sum(), 1)).astype(np.float32)
 
     def _check_repeats(self) -> Iterator[Finding]:
-        keys, total = np.array(self._keys), self._setup.rows
-        most = int(np.unique(keys, return_counts=True)[1].max(initial=0))
-        alike = 1 < most == len(keys) and not self._steps  # all that a crash let be seen
+        seen, total = self._copies.total(), self._setup.rows
+        most = max(self._copies.values(), default=0)
+        alike = 1 < most == seen and not self._steps  # all that a crash let be seen
         if self._compared > 1 and self._mirrored == self._compared:
             yield Finding(
                 code="duplicate-rows",
@@ -105,11 +108,11 @@ class Order:
                 evidence={"kind": "processes"},
                 fix="Give each process its own share of the rows.",
             )
-        elif (alike or most >= len(keys) / 2 + 2) and total not in (1, 2):
+        elif (alike or most >= seen / 2 + 2) and total not in (1, 2):
             yield Finding(
                 code="duplicate-rows",
                 severity="warning",
-                message=f"One row makes up {most:,} of the {len(keys):,} rows seen.",
+                message=f"One row makes up {most:,} of the {seen:,} rows seen.",
                 evidence={"kind": "one row", "most_copies": most},
                 fix="Remove the copies, and see that the dataset uses the index that it is given.",
             )
@@ -130,19 +133,21 @@ class Order:
                 fix="See that the two columns differ, and do so within the length limit.",
             )
         elif len(self._batches) == 1 and len(self._steps) >= FEWEST_STEPS // 2:
-            distinct = len(set(self._keys))
+            distinct = len(self._copies)
             yield Finding(
                 code="duplicate-rows",
-                severity="warning" if total and total > len(keys) / len(self._steps) else "note",
+                severity="warning" if total and total > seen / len(self._steps) else "note",
                 message=f"Every step so far has trained on the same {distinct:,} rows.",
                 evidence={"kind": "one batch", "rows_in_the_data": total},
                 fix="Unless that is meant, draw each batch from one iterator, made once an epoch.",
             )
 
     def _check_overlap(self) -> Iterator[Finding]:
-        trained, held_out = np.array(self._keys), np.array(list(self._evaluated))
-        if not len(trained) or not len(held_out):
+        if not (self._copies and self._evaluated):
             return
+        trained, held_out = (
+            np.fromiter(keys, np.int64) for keys in (self._copies, self._evaluated)
+        )
         share = np.isin(held_out, trained).mean()
         if share < 1 and np.isin(trained, held_out).all():
             return  # the script scores its training set beside another

@@ -10,15 +10,15 @@ import numpy as np
 from truetune.doctor import curve
 from truetune.doctor.checks.labels import targets_in
 from truetune.doctor.checks.optimizer import setting
+from truetune.doctor.curve import LEARNT, SCALER_STEPS
 from truetune.doctor.evidence import IGNORED, Batch, Change, Step, Subject, Unable
 from truetune.findings import Finding
 
 TRIAL_STEPS, TRIAL_ROWS, TRIAL_TOKENS = 5, 8, 2048
-SCALER_STEPS = 16
-"""A loss scale finds its level by overflowing, for up to this many steps."""
 LONG_RUN = 100
 STALLED = 0.95
 """A loss that keeps this share of its first value is reason to try a lower rate."""
+LOWER_THE_RATE = "Lower the learning rate, or warm up for longer."
 
 
 class Symptoms:
@@ -30,7 +30,7 @@ class Symptoms:
         self._first: Batch | None = None
         self._step = self._steps = self._skipped = self._streak = self._next_look = self._idle = 0
         self._peak = self._start = 0.0
-        self._broken = self._jumped = False
+        self._broken = self._jumped = self._zeroed = False
 
     def stepped(self, step: Step, loss: float, comparable: bool) -> Iterator[Finding]:
         """`comparable`: the run's loss behaves like the cross-entropy that experiments use."""
@@ -104,7 +104,7 @@ class Symptoms:
         flat = curve.is_flat(self.losses)
         level = flat or min(self.losses[-3:]) > STALLED * self.losses[0]
         stalled = level and self._setup.task == "next-token"
-        if not (flat or stalled) or np.mean(self.losses) < 0.05:
+        if not (flat or stalled) or np.mean(self.losses) < LEARNT:
             return
         long = len(self.losses) >= LONG_RUN
         symptom = replace(
@@ -129,7 +129,8 @@ class Symptoms:
             yield replace(symptom, severity="note", message=symptom.message + moved)
 
     def _check_zero(self, step: Step) -> Iterator[Finding]:
-        if self.losses[-1] == 0 and (zero := curve.check_zero(self.losses, step.number)):
+        if not self._zeroed and (zero := curve.check_zero(self.losses, step.number)):
+            self._zeroed = True
             fix = (
                 "Look at the targets: the model predicts them all. Stop sooner, or add data."
                 if any(self.losses)
@@ -145,12 +146,12 @@ class Symptoms:
             return
         if jump := curve.check_jump(self.losses, step.number):
             self._jumped = True
-            symptom = replace(jump, fix="Lower the learning rate, or warm up for longer.")
+            symptom = replace(jump, fix=LOWER_THE_RATE)
             yield self._blame_rate(symptom) or symptom
 
     def _check_rise(self, lasting: bool) -> Iterator[Finding]:
         """The first batch is scored again, so that no batch's luck can raise the alarm."""
-        first, *later = self.losses[:1] + self.losses[1:][-3:]
+        first, *later = self.losses[:1] + self.losses[-4:][1:]
         worse = [curve.is_clearly_worse(loss, first) for loss in later]
         # A classifier's few targets make a noisy loss, in which one step says little.
         one_will_do = self._setup.task == "next-token" and self._steps <= curve.WINDOW
@@ -165,7 +166,7 @@ class Symptoms:
         if curve.is_clearly_worse(now, start):
             symptom = replace(
                 curve.diverged(start, now, self._step),
-                fix="Lower the learning rate, or warm up for longer.",
+                fix=LOWER_THE_RATE,
             )
             if cause := self._blame_rate(symptom):
                 yield cause

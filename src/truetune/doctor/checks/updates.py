@@ -30,11 +30,12 @@ class Updates:
         self._setup = setup
         self._norms: dict[str, float] = {}
         self._updates = self._moves = 0
-        self._losses: list[tuple[float, int, float]] = []
-        """The share of each update that was rounded away, with its step and rate."""
+        self._least_lost: tuple[float, int, float] | None = None
+        """The least share of an update that was rounded away, with its step and rate."""
         self._last: Step | None = None
         self._starts: Counter[str] = Counter()
-        self._unused: list[int] = []
+        self._examined = self._wasteful = 0
+        """Updates, and those before which a batch got no backward pass."""
         self.proved = False
 
     def check(self, step: Step) -> Iterator[Finding]:
@@ -72,9 +73,9 @@ class Updates:
 
     def check_rounding(self) -> Iterator[Finding]:
         """For when the rate has peaked: small updates may round away while it warms up."""
-        if not self._losses or (least := min(self._losses))[0] <= weights.MOST_LOST:
+        if self._least_lost is None or self._least_lost[0] <= weights.MOST_LOST:
             return
-        share, step, lr = least
+        share, step, lr = self._least_lost
         dtypes = list((self._setup.dtypes or {}).values()) or ["fp32"]
         dtype = max(set(dtypes), key=dtypes.count)
         rate = f"a rate of {lr:.3g}" if math.isfinite(lr) else "the run's rate"
@@ -91,7 +92,8 @@ class Updates:
 
     def _check_passes(self, step: Step, tensors: Tensors) -> Iterator[Finding]:
         """Each batch has a backward pass, and then there is one update."""
-        self._unused.append(step.unused)
+        self._examined += 1
+        self._wasteful += step.unused > 0
         if step.backward_late and not any(each.any() for each in tensors.applied.values()):
             what = "is worked out only after the update, which gets none"
             yield _mismatch(step.number, "late", what, "Update after the backward pass.")
@@ -103,7 +105,7 @@ class Updates:
             what = "is not clipped: the clipping finds no gradient, or comes after the update"
             fix = "Clip the model's gradients between the backward pass and the update."
             yield replace(_mismatch(step.number, "unclipped", what, fix), severity="warning")
-        elif len(self._unused) > PATIENCE and all(self._unused):
+        elif self._wasteful == self._examined > PATIENCE:
             what = f"leaves out {step.unused:,} of the batches that were scored for it"
             fix = "Give each batch's loss a backward pass."
             yield replace(_mismatch(step.number, "unused", what, fix), severity="warning")
@@ -145,15 +147,19 @@ class Updates:
             if astray:
                 yield _astray(step, astray, "astray", "did not move by what the optimiser asked")
             elif any(each.any() for each in asked.values()):
-                self._losses.append((weights.share_lost(moved, asked), step.number, step.lr))
-                self.proved |= self._losses[-1][0] <= weights.MOST_LOST
+                self._note_lost(share := weights.share_lost(moved, asked), step)
+                self.proved |= share <= weights.MOST_LOST
         elif pushed and not unheld and (dtypes or stuck):
             if stuck and all(dtypes.get(name, "fp32") == "fp32" for name in pushed):
                 yield _astray(step, pushed, "stuck", "get a gradient and do not move")
             else:  # with no rule to go by, count the weights that a gradient left in place
                 still = [moved[n][np.nonzero(tensors.applied.get(n, moved[n] + 1))] for n in pushed]
                 share = float((np.concatenate(still) == 0).mean())
-                self._losses.append((share if share > 0.9 else 0, step.number, step.lr))
+                self._note_lost(share if share > 0.9 else 0, step)
+
+    def _note_lost(self, share: float, step: Step) -> None:
+        lost = share, step.number, step.lr
+        self._least_lost = min(self._least_lost or lost, lost)
 
 
 def cut_off(reason: str) -> Finding:

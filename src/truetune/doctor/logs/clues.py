@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
+from truetune.doctor.curve import SCALER_STEPS
 from truetune.doctor.logs.history import History
 from truetune.doctor.logs.shapes import LASTING, trailing
 
-SCALER_STEPS = 16
-"""fp16's loss scale finds its level by overflowing, for up to this many steps."""
 HIGH_RATE, LOW_RATE = 1e-3, 5e-7
 HUGE_NORM = 1e4
 IGNORANT = math.log(1000)

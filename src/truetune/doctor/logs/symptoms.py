@@ -14,8 +14,6 @@ from truetune.findings import Finding, Severity
 LEAST_FALL = 0.02
 LEAST_FALL_IF_IGNORANT = 0.1
 """A model that knows next to nothing has most of its loss to lose."""
-LEARNT = 0.05
-"""A loss below this has little left to fall."""
 NOISIEST = 0.12
 """A curve whose noise could hide a fall of this share is not called flat."""
 
@@ -124,7 +122,7 @@ def _zero(history: History) -> Finding | None:
     step = loss.place(-count)
     norms = history.grad_norm.since(step).values
     before = loss.values[:-count][-shapes.LASTING :]
-    faded = len(before) > 0 and before.min() < LEARNT
+    faded = len(before) > 0 and before.min() < curve.LEARNT
     if history.reward:
         # A policy's loss may be zero. Its gradient may not.
         if len(norms) < curve.WINDOW or history.grad_norm.values.any():
@@ -220,7 +218,7 @@ def _flat(history: History, remarks: list[str]) -> Finding | None:
     least = LEAST_FALL_IF_IGNORANT if ignorant else LEAST_FALL
     if any(len(s) > 1 and curve.has_fallen(s.values.tolist(), least) for s in (loss, held_out)):
         return None
-    if not loss or loss.values.mean() < LEARNT:
+    if not loss or loss.values.mean() < curve.LEARNT:
         return None
     if not clues.is_standing_still(history) and (doubt := _too_soon_for_flat(history, loss)):
         remarks.append(f"No clear fall shows in the loss, but {doubt}.")
