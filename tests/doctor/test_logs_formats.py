@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from truetune import UsageError, explain
 from truetune.cli import main
-from truetune.doctor.logs import console, reading
+from truetune.doctor.logs import console, events, reading
 
 LOSSES = {10: 2.5, 20: 2.0, 30: 1.5, 40: 1.25}
 HISTORY = [{"step": step, "loss": loss, "epoch": step / 100} for step, loss in LOSSES.items()]
@@ -60,6 +60,8 @@ FORMATS = {
     "bar with a loss of another name": lines("steps: 5%|█▎ | {s}/40 [00:01, avr_loss={x}]"),
     "litgpt": lines("Epoch 1 | iter {s} step {s} | loss train: {x}, val: n/a | iter time: 9 ms"),
     "own loop": lines("2025-01-02 10:11:12 INFO step {s} | aux_loss 9 | loss {x} | lr 1e-4"),
+    "settings in JSON first": lines("step {s} loss {x}", '{"lr": 0.001, "aux_loss": 0.01}\n'),
+    "nested JSON lines": lines('{{"step": {s}, "metrics": {{"loss": {x}}}}}'),
     "colours": lines("\x1b[32mIter {s}:\x1b[0m Train loss {x}, Learning Rate 1.000e-05"),
     "Megatron": lines(" iteration   {s}/  40 | lm loss: {x:E} | loss scale: 1.0 | grad norm: 1"),
     "bar with postfix": lines("\r 5%|#  | {s}/40 [00:01<00:09, 2.0it/s, loss={x}]"),
@@ -89,6 +91,14 @@ def command(capsys, monkeypatch, tmp_path):
 def test_each_format_gives_the_same_losses(name):
     result = explain(io.StringIO(FORMATS[name]))
     assert (result.losses, result.unit, result.findings) == (LOSSES, "step", [])
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("name", ["Trainer's console", "notebook table", "counted within epochs"])
+def test_console_output_may_be_cut_into_blocks_anywhere(name, newline, monkeypatch):
+    for size in range(1, 40):
+        monkeypatch.setattr(console, "BLOCK", size)
+        assert explain(io.StringIO(FORMATS[name].replace("\n", newline))).losses == LOSSES
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -128,6 +138,24 @@ def test_tensorboard_events(tmp_path, new_style):
     assert (result.losses, result.eval_losses) == (LOSSES, {40: 1.5})
     (file,) = tmp_path.rglob("*tfevents*")
     assert explain(io.BytesIO(file.read_bytes()[:-9])).losses == LOSSES
+
+
+@pytest.mark.parametrize("new_style", [False, True])
+def test_a_tags_events_are_parsed_once(tmp_path, monkeypatch, new_style):
+    pytest.importorskip("tensorboard")
+    from torch.utils.tensorboard import SummaryWriter
+
+    losses = {step: 3 - step / 256 for step in range(1, 400)}
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_scalar("eval/loss", 0.1, 1, new_style=True, double_precision=True)
+        for step, loss in losses.items():
+            writer.add_scalar("train/loss", loss, step, new_style=new_style)
+        writer.add_scalar("eval/loss", 0.2, 399, new_style=True, double_precision=True)
+    parsed, scalars = [], events._scalars
+    monkeypatch.setattr(events, "_scalars", lambda event: parsed.append(event) or scalars(event))
+    result = explain(tmp_path)
+    assert (result.losses, result.eval_losses) == (losses, {1: 0.1, 399: 0.2})
+    assert len(parsed) < 10
 
 
 def test_events_with_steps_of_any_length_among_other_records(tmp_path):
@@ -209,6 +237,17 @@ def test_a_run_folder_gives_its_recorded_cause_and_no_echo(tmp_path):
     assert [f.code for f in explain(tmp_path).findings] == ["updates-lost"]
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": "nan"}\n')
     assert [(f.code, f.confirmed) for f in explain(tmp_path).findings] == [("updates-lost", False)]
+
+
+@pytest.mark.parametrize(
+    "damage", [{"evidence": None}, {"severity": "grave"}, {"code": []}, {"fix": 3}, {"more": 1}]
+)
+def test_a_damaged_record_of_findings_is_refused(command, tmp_path, damage):
+    recorded = {"code": "updates-lost", "severity": "error", "message": "", "fix": ""}
+    (tmp_path / "findings.json").write_text(json.dumps({"findings": [recorded | damage]}))
+    status, _, err = command(tmp_path)
+    assert status == 2
+    assert "damaged" in err
 
 
 def test_a_gradient_norm_that_watch_could_not_see_is_no_fault():

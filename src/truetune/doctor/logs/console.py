@@ -6,7 +6,7 @@ once, and the numbers of all its lines are then cut out at the same places.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -36,6 +36,9 @@ TITLE = re.compile(rf"(?:{QUALIFIER} )?\S+")
 CELL = re.compile(rf"no log|{NUMBER}")
 OVERFLOW = re.compile(rf"overflow!.{{0,200}}loss scale: ({NUMBER})")
 EVALUATING = re.compile(r"\W*+(?:val|eval|test|sanity)")
+LINE_END = re.compile(r"\n|\r(?!\n)")
+BLOCK = 2**20
+"""Characters at a time. The arrays that outline them take ten times as many bytes."""
 PLAIN = bytes(range(128)).lower().replace(b"\r", b"\n") + b" " * 128
 ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 PARTS_OF_AN_EPOCH = 20
@@ -47,25 +50,53 @@ Spans = dict[str, tuple[int, int]]
 
 
 def table(text: str) -> Table:
-    plain = text.encode(errors="replace").replace(b"\r\n", b"\n").translate(PLAIN)
-    plain = re.sub(b"\b\b*", b"\n", COLOUR.sub(b"", plain))
-    outline, in_plain = _outline(plain)
-    starts = np.append(0, np.flatnonzero(np.frombuffer(outline, np.uint8) == ord("\n")) + 1)
-    parts: dict[str, list[tuple[list[int], tuple[int, int]]]] = defaultdict(list)
-    for lines, spans in _layouts(rows_by(outline.decode().split("\n"))):
-        for name, span in spans.items():
-            parts[name].append((lines, span))
-    found = {}
-    for name, each in parts.items():
-        at = np.array([line for lines, _ in each for line in lines])
-        within = np.repeat([span for _, span in each], [len(lines) for lines, _ in each], 0)
-        order = at.argsort()
-        firsts, lasts = in_plain(starts[at[order]] + within[order].T).tolist()
-        cells = [plain[first:last] for first, last in zip(firsts, lasts, strict=True)]
-        found[name] = Series(at[order], np.fromiter(map(float, cells), float, len(cells)))
+    parts: dict[str, list[Series]] = defaultdict(list)
+    layouts, above = _Layouts(), 0
+    for block in _blocks(text):
+        for name, series in _columns(block, layouts):
+            parts[name].append(Series(series.at + above, series.values))
+        above += block.count(b"\n")
+    found = {name: joined(each) for name, each in parts.items()}
     rows = joined(each for name, each in found.items() if role_of(name) in LOSSES).at
     _place(found, rows[np.diff(rows, prepend=-1) > 0])
     return _keras(found) if "keras_batch" in found and "loss" in found else found
+
+
+class _Layouts(dict[str, Spans]):
+    """By shape. Each is searched as it first occurs, so a table's head precedes its rows."""
+
+    titles: Sequence[str] = ()
+
+    def __missing__(self, shape: str) -> Spans:
+        if head := _titles(shape):
+            self.titles = head
+        self[shape] = {} if head else _cells(shape, self.titles) or _named(shape)
+        return self[shape]
+
+
+def _blocks(text: str) -> Iterator[bytes]:
+    """Whole lines in lower-case ASCII, without colours, each redrawing of a bar on its own."""
+    start = 0
+    while start < len(text):
+        end = found.end() if (found := LINE_END.search(text, start + BLOCK)) else len(text)
+        plain = text[start:end].encode(errors="replace").replace(b"\r\n", b"\n").translate(PLAIN)
+        yield re.sub(b"\b\b*", b"\n", COLOUR.sub(b"", plain))
+        start = end
+
+
+def _columns(plain: bytes, layouts: _Layouts) -> Iterator[tuple[str, Series]]:
+    outline, in_plain = _outline(plain)
+    starts = np.append(0, np.flatnonzero(np.frombuffer(outline, np.uint8) == ord("\n")) + 1)
+    parts: dict[str, list[tuple[list[int], tuple[int, int]]]] = defaultdict(list)
+    for shape, lines in rows_by(outline.decode().split("\n")).items():
+        for name, span in layouts[shape].items():
+            parts[name].append((lines, span))
+    for name, each in parts.items():
+        at = np.array([line for lines, _ in each for line in lines])
+        within = np.repeat([span for _, span in each], [len(lines) for lines, _ in each], 0)
+        firsts, lasts = in_plain(starts[at] + within.T).tolist()
+        cells = [plain[first:last] for first, last in zip(firsts, lasts, strict=True)]
+        yield name, Series(at, np.fromiter(map(float, cells), float, len(cells)))
 
 
 def _outline(plain: bytes) -> tuple[bytes, Callable[[np.ndarray], np.ndarray]]:
@@ -80,28 +111,18 @@ def _outline(plain: bytes) -> tuple[bytes, Callable[[np.ndarray], np.ndarray]]:
     return outline, lambda places: places + dropped[np.searchsorted(after, places, "right")]
 
 
-def _layouts(shapes: dict[str, list[int]]) -> Iterator[tuple[list[int], Spans]]:
-    """Shapes come in the order in which they first occur, so a table's head precedes its rows."""
-    titles: list[str] = []
-    for shape, rows in shapes.items():
-        if head := _titles(shape):
-            titles = head
-        else:
-            yield rows, _cells(shape, titles) or _named(shape)
-
-
 def _titles(shape: str) -> list[str]:
     """Of a table, as the Trainer shows in a notebook or writes into a model card."""
-    if "loss" not in shape or ":" in shape or "=" in shape:
+    if "loss" not in shape or ":" in shape or "=" in shape or PAIR.search(shape):
         return []
     parted = "|" in shape or "\t" in shape
     titles = re.split(r"[|\t]", shape.strip("| \t")) if parted else TITLE.findall(shape)
     roles = {role_of(title) for title in titles}
-    is_head = roles & LOSSES and roles & {"step", "epoch"} and not PAIR.search(shape)
+    is_head = roles & LOSSES and roles & {"step", "epoch"}
     return [title.strip() for title in titles] if is_head else []
 
 
-def _cells(shape: str, titles: list[str]) -> Spans:
+def _cells(shape: str, titles: Sequence[str]) -> Spans:
     """A row has a number, or "No log", under each of the titles that count."""
     if not titles:
         return {}

@@ -5,8 +5,9 @@ needed: Event, Summary, Summary.Value and TensorProto.
 """
 
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -16,7 +17,11 @@ FLOAT_FORMATS = {1: "<f", 2: "<d"}  # by TensorProto.dtype
 FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 TIME, STEP = 0x09, 0x10
 """The keys of an Event's first two fields."""
-MARKER = struct.pack("<f", -12345.5)
+MARK = -12345.5
+MARKER = struct.pack("<f", MARK)
+SAMPLED = 61
+DAMAGE = (LookupError, ValueError, OverflowError, struct.error)
+"""What parsing a damaged record raises."""
 
 
 def is_events(content: bytes) -> bool:
@@ -72,15 +77,17 @@ def _steps(content: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _columns(content: bytes, starts: np.ndarray, ends: np.ndarray) -> Iterator[tuple[str, Series]]:
-    """Most records of a tag differ only in their last four bytes, so one is parsed for all."""
-    spans = zip(starts.tolist(), (ends - 4).tolist(), strict=True)
+    """Most records of a tag differ only in a value's four bytes, so one is parsed for all."""
+    tail = _usual_tail(content, starts, ends)
+    cuts = np.maximum(ends - tail - 4, starts)
+    spans = zip(starts.tolist(), cuts.tolist(), ends.tolist(), strict=True)
     windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(content, np.uint8), 4)
     singles: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    for head, rows in rows_by([content[start:end] for start, end in spans]).items():
-        marked = list(_scalars(head + MARKER)) if head.endswith(b"\x15") else []
-        if len(marked) == 1 and struct.pack("<f", marked[0][1]) == MARKER:
-            values = windows[ends[rows] - 4].view("<f4").ravel()
-            yield marked[0][0], Series(np.array(rows), values.astype(float))
+    for marked, rows in rows_by(
+        content[start:cut] + MARKER + content[cut + 4 : end] for start, cut, end in spans
+    ).items():
+        if len(rows) > 1 and (tag := _marked_tag(marked)) is not None:
+            yield tag, Series(np.array(rows), windows[cuts[rows]].view("<f4").ravel().astype(float))
             continue
         for row in rows:
             for tag, value in _scalars(content[starts[row] : ends[row]]):
@@ -89,11 +96,34 @@ def _columns(content: bytes, starts: np.ndarray, ends: np.ndarray) -> Iterator[t
         yield tag, Series(*np.array(points).T)
 
 
+def _usual_tail(content: bytes, starts: np.ndarray, ends: np.ndarray) -> int:
+    """How many bytes follow a value. TensorFlow and Keras put its metadata there."""
+    some = np.linspace(0, len(starts), min(len(starts), SAMPLED), endpoint=False, dtype=int)
+    tails = Counter(
+        len(value[9]) + 2 if 9 in value else 0
+        for row in some
+        for value in _values(content[starts[row] : ends[row]])
+        if _scalar(value) is not None
+    )
+    return max(tails, key=tails.__getitem__, default=0)
+
+
+def _marked_tag(event: bytes) -> str | None:
+    """None unless the marker stands where the event's only scalar does."""
+    with suppress(*DAMAGE):
+        ((tag, value),) = _scalars(event)
+        return tag if value == MARK else None
+    return None
+
+
+def _values(event: bytes) -> Iterator[dict[int, bytes]]:
+    return (dict(_fields(value)) for _, value in _fields(dict(_fields(event)).get(5, b"")))
+
+
 def _scalars(event: bytes) -> Iterator[tuple[str, float]]:
-    for _, value in _fields(dict(_fields(event)).get(5, b"")):
-        parts = dict(_fields(value))
-        if (number := _scalar(parts)) is not None:
-            yield parts.get(1, b"").decode(), number
+    for value in _values(event):
+        if (number := _scalar(value)) is not None:
+            yield value.get(1, b"").decode(), number
 
 
 def _scalar(value: dict[int, bytes]) -> float | None:

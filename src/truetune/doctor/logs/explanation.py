@@ -4,13 +4,13 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, get_args
 
 from truetune.doctor.logs import reading
 from truetune.doctor.logs.history import History
 from truetune.doctor.logs.symptoms import diagnose
 from truetune.doctor.logs.table import Series
-from truetune.findings import Finding, UsageError, errors
+from truetune.findings import Finding, Severity, UsageError, errors
 from truetune.progress import Explanation
 
 Log = str | os.PathLike[str] | IO[Any]
@@ -38,12 +38,20 @@ def explain(log: Log) -> Explanation:
 def _of_run(folder: Path, record: Path) -> Explanation:
     """A run that stopped before its first step has findings and no log."""
     try:
-        recorded = [Finding(**each) for each in json.loads(record.read_bytes())["findings"]]
+        recorded = list(map(_finding, json.loads(record.read_bytes())["findings"]))
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{record} is damaged. Name the folder's metrics.jsonl instead.") from None
     metrics = folder / "metrics.jsonl"
     has_steps = metrics.is_file() and metrics.stat().st_size
     return _explained(str(folder), reading.read([metrics]) if has_steps else History(), recorded)
+
+
+def _finding(fields: Any) -> Finding:
+    finding = Finding(**fields)
+    texts = finding.code, finding.message, finding.fix, {**finding.evidence}.get("symptom", "")
+    if finding.severity not in get_args(Severity) or any(type(each) is not str for each in texts):
+        raise ValueError(fields)
+    return finding
 
 
 def _explained(name: str, history: History, recorded: list[Finding]) -> Explanation:

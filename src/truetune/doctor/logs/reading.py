@@ -3,12 +3,12 @@
 import csv
 import json
 import re
-import struct
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from truetune import collector
 from truetune.doctor.logs import console, events
 from truetune.doctor.logs.history import History, of_table
 from truetune.doctor.logs.table import LOSSES, Entry, Table, column, of_entries, role_of
@@ -63,7 +63,8 @@ def parse(name: str, *contents: tuple[bytes, bool]) -> History:
             "grep loss FILE | truetune explain -"
         )
     first = contents[0][0]
-    history = of_table(_events(name, contents) if events.is_events(first) else _text(first))
+    with collector.paused():
+        history = of_table(_events(name, contents) if events.is_events(first) else _text(first))
     if not (history.loss or history.eval_loss):
         raise UsageError(
             f"{name} holds no loss. Give {FORMATS}; a loss is a value named like loss, "
@@ -75,15 +76,24 @@ def parse(name: str, *contents: tuple[bytes, bool]) -> History:
 def _events(name: str, contents: tuple[tuple[bytes, bool], ...]) -> Table:
     try:
         return events.table((each, "val_" if validation else "") for each, validation in contents)
-    except (LookupError, ValueError, OverflowError, struct.error):
+    except events.DAMAGE:
         raise UsageError(f"{name} is a damaged event file. Copy it again.") from None
 
 
 def _text(content: bytes) -> Table:
     text = content.decode(json.detect_encoding(content), errors="replace").strip()
     first = re.split(r"[\r\n]", text[:LONGEST_HEAD], maxsplit=1)[0]
-    entries = _json(text) or _json_lines(text, first)
-    return of_entries(entries) or _csv(text, first) or console.table(text)
+    if whole := of_entries(_json(text)):
+        return whole
+    lines = of_entries(_json_lines(text, first))
+    if _losses_in(lines) > 1:
+        return lines
+    # Console output too may begin with a line of JSON, such as the run's settings.
+    return max(lines, _csv(text, first) or console.table(text), key=_losses_in)
+
+
+def _losses_in(table: Table) -> int:
+    return max((len(each) for name, each in table.items() if role_of(name) in LOSSES), default=0)
 
 
 def _json(text: str) -> list[Entry]:

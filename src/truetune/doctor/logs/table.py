@@ -34,6 +34,7 @@ ROLES = {
 }
 """What columns are called, in lower case, with one underscore for any punctuation. An
 "other_loss", such as `mlm_loss`, is the loss of a log that has no plainer one."""
+_ROLE = re.compile("|".join(f"(?P<{role}>{names})" for role, names in ROLES.items()))
 LOSSES = {"loss", "eval_loss", "other_loss"}
 LONGEST_NAME, MOST_COLUMNS = 80, 64
 
@@ -78,7 +79,7 @@ def role_of(column: str) -> str | None:
     if len(column) > LONGEST_NAME:
         return None
     name = re.sub(r"[\W_]+", "_", column.lower()).strip("_")
-    return next((role for role, names in ROLES.items() if re.fullmatch(names, name)), None)
+    return match.lastgroup if (match := _ROLE.fullmatch(name)) else None
 
 
 def of_entries(entries: Sequence[Entry]) -> Table:
