@@ -4,6 +4,9 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend
 
 import flash_twin
 from engine_kit import (
@@ -17,15 +20,18 @@ from engine_kit import (
     subject_in_4_bits,
     true_step,
 )
-from truetune.data.sharing import walk
-from truetune.engine import graphs, layers
+from truetune.data.sharing import computed_tokens, walk
+from truetune.engine import graphs, layers, routes, shortcuts
 from truetune.engine.memory import Plan, kept_for_backward
 from truetune.engine.paths import Workload
 from truetune.engine.plain import PlainPath
 from truetune.engine.tree import Size
 
+TRUNK, PADDED = "the trunk read once", "padded rows by SDPA"
+SHORTCUTS = [None, TRUNK, PADDED]
 
-@pytest.fixture(autouse=True)
+
+@pytest.fixture(autouse=True, scope="module")
 def flash_on_the_cpu():
     with flash_twin.installed():
         yield
@@ -37,6 +43,65 @@ def test_flash_attention_over_branches(family):
     rows = [*chats(), *chats(2), row([5, 6, 7, 8]), row([5, 6, 7])]
     true = true_step(model, rows)
     assert_same_step(path_step(fast_path(model, found, flash=True), rows), true)
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return subject("llama", "full")
+
+
+@pytest.mark.parametrize("shortcut", [TRUNK, PADDED])
+@settings(max_examples=25)
+@given(
+    trunk=st.lists(st.integers(3, 5), max_size=4),
+    rests=st.lists(st.lists(st.integers(3, 5), min_size=2, max_size=6), min_size=1, max_size=6),
+)
+def test_a_shortcut_is_exact_on_any_tree(llama, shortcut, trunk, rests):
+    rows, path = (
+        [row(trunk + rest) for rest in rests],
+        fast_path(*llama, flash=True, shortcut=shortcut),
+    )
+    assert_same_step(path_step(path, rows), true_step(path.model, rows))
+
+
+@pytest.mark.parametrize("shortcut", [TRUNK, PADDED])
+def test_a_shortcut_never_ignores_a_window(shortcut):
+    path = fast_path(*subject("mistral"), flash=True, shortcut=shortcut)
+    with pytest.raises(ValueError, match="window"):
+        path_step(path, chats(prompt=30))
+
+
+def test_a_trunk_read_once_is_not_gathered_for_each_branch():
+    rows = [row([7] * 300 + [3 + n, 9, 9]) for n in range(60)]
+    paths = (fast_path(*subject(), flash=True, shortcut=each) for each in (None, TRUNK))
+    assert [path._sizes(Workload([rows], 1, 303))[0].reread for path in paths] == [59 * 300, 0]
+
+
+def windows(*lengths):
+    return [row([3 + n] + [9] * (length - 1)) for n, length in enumerate(lengths)]
+
+
+@pytest.mark.parametrize(
+    ("family", "rows", "backend", "chosen"),
+    [
+        ("llama", chats(32, prompt=500), "CUDNN_ATTENTION", TRUNK),
+        ("mistral", chats(32, prompt=500), "CUDNN_ATTENTION", None),
+        ("llama", chats(4, prompt=500, turn=200), "CUDNN_ATTENTION", None),
+        ("llama", windows(2049, 2049, 2000), "CUDNN_ATTENTION", PADDED),
+        ("llama", windows(2049, 2049, 2000), None, None),
+        ("llama", windows(2049, 2049, 1000), "CUDNN_ATTENTION", None),
+        ("llama", windows(200, 200), "CUDNN_ATTENTION", None),
+    ],
+)
+def test_a_shortcut_is_tried_first_where_it_pays(monkeypatch, family, rows, backend, chosen):
+    if backend:
+        monkeypatch.setattr(shortcuts, "_sdpa_backend", lambda *_: getattr(SDPBackend, backend))
+    monkeypatch.setattr(routes, "find_spec", lambda _: True)
+    monkeypatch.setattr(routes, "FEWEST_WEIGHTS_TO_COMPILE", 0)
+    workload = Workload([rows], 100, longest=max(len(each.ids) for each in rows))
+    tried = routes.tuned(fast_path(*subject(family), flash=True), workload)
+    without = [(None, True), (None, False)]
+    assert [(t.shortcut, t.compiled) for t in tried] == [(chosen, True)] * bool(chosen) + without
 
 
 def test_flash_attention_keeps_no_gathered_keys():
@@ -54,7 +119,7 @@ def test_gathered_keys_count_in_the_memory_plan():
     passes = []
     for budget in (2**30, 2**24):
         path.prepare(Workload([step], 1, longest=310), budget, state_bytes=0)
-        passes.append((path.plan.tokens >= Size.of(walk(step)).nodes, path.passes(step) > 1))
+        passes.append((path.plan.tokens >= computed_tokens(walk(step)), path.passes(step) > 1))
     assert passes == [(True, False), (True, True)]
 
 
@@ -65,13 +130,26 @@ def replaying(monkeypatch):
     monkeypatch.setattr(graphs, "waits_for_host", lambda work: False)
 
 
-def test_padded_shapes_serve_planned_and_unplanned_steps(replaying):
-    path = fast_path(*subject(), flash=True, graphed=True)
+@pytest.mark.parametrize("shortcut", SHORTCUTS)
+def test_padded_shapes_serve_planned_and_unplanned_steps(replaying, shortcut):
+    path = fast_path(*subject(), flash=True, graphed=True, shortcut=shortcut)
     planned = [chats(1 + seed, seed) for seed in range(20)]
     path.prepare(Workload(planned, 20, longest=100), budget=2**30, state_bytes=0)
     assert 1 < len(path.shapes) <= 8
-    for rows in (planned[0], planned[7], chats(40, seed=99), [row(range(3, 103))] * 9):
+    mixed = [*chats(9, seed=1), *chats(9, seed=2)]
+    for rows in (planned[0], planned[7], chats(40, seed=99), mixed, [row(range(3, 103))] * 9):
         assert_same_step(path_step(path, rows), true_step(path.model, rows))
+
+
+@pytest.mark.parametrize("shortcut", SHORTCUTS)
+def test_a_step_too_large_for_memory_is_replayed_in_parts(replaying, shortcut):
+    path, step = (
+        fast_path(*subject(), flash=True, graphed=True, shortcut=shortcut),
+        windows(*[90] * 30),
+    )
+    path.prepare(Workload([step], 20, longest=90), budget=2**23, state_bytes=0)
+    assert 1 < path.passes(step) < len(step)
+    assert_same_step(path_step(path, step), true_step(path.model, step))
 
 
 @pytest.fixture
@@ -90,12 +168,14 @@ def compiled(monkeypatch):
     return traced
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-def test_one_compilation_serves_every_layer_and_size(compiled, method):
+@pytest.mark.parametrize(
+    ("method", "shortcut"), [("lora", None), ("full", None), ("lora", TRUNK), ("lora", PADDED)]
+)
+def test_one_compilation_serves_every_layer_and_size(compiled, method, shortcut):
     model, found = subject("qwen2", method, num_hidden_layers=3, num_attention_heads=2)
-    path = fast_path(model, found, flash=True, compiled=True)
+    path = fast_path(model, found, flash=True, compiled=True, shortcut=shortcut)
     path.prepare(Workload([chats(9)], 1, longest=50), budget=2**30, state_bytes=0)
-    for count, checkpointed in [(3, 0), (1, 0), (9, 2)]:
+    for count, checkpointed in [(3, 0), (2 if shortcut == PADDED else 1, 0), (9, 2)]:
         path.plan = Plan(1000, checkpointed)
         assert_same_step(path_step(path, chats(count)), true_step(model, chats(count)))
     assert len(compiled) == 2  # a layer, and the cross-entropy

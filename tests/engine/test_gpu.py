@@ -66,6 +66,31 @@ def test_16_bit_gradients_are_as_close_to_float32_as_plain_ones(
         assert gradient_error(got, true) < 1.5 * noise
 
 
+@pytest.mark.parametrize("shortcut", ["the trunk read once", "padded rows by SDPA"])
+def test_a_shortcut_is_as_close_to_float32_as_the_plain_path(shortcut):
+    model, found, machine = on_card("llama", "lora", "bf16")
+    steps = [chats(count, count, prompt=300, turn=80) for count in (2, 5, 9)]
+    reference = copy.deepcopy(model)
+    path = fast_path(
+        model, found, machine, flash=True, compiled=True, graphed=True, shortcut=shortcut
+    )
+    path.prepare(Workload(steps, 3, longest=1000), budget=2**33, state_bytes=0)
+    assert path.shapes
+    for rows in [*steps, [*steps[0], *steps[1]], steps[0][:1]]:
+        true = true_step(reference, rows)
+        noise = gradient_error(path_step(PlainPath(reference, found, machine), rows), true)
+        assert gradient_error(path_step(path, rows), true) < 1.5 * noise
+
+
+def test_a_compiled_run_leaves_no_model_on_the_card(tmp_path):
+    model = tiny.save(tmp_path / "model", hidden_size=1024, intermediate_size=32768)  # 0.4 GiB
+    rows = [{"prompt": f"{a} + 1", "answer": f"{a + 1}"} for a in range(200)]
+    before = torch.cuda.memory_allocated()
+    run = truetune.train(model, rows, out=tmp_path / "run", steps=16)
+    assert "compiled" in {choice.name: choice.value for choice in run.choices}["accelerators"]
+    assert torch.cuda.memory_allocated() - before < 2**28  # cuBLAS keeps its workspaces
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_float32_is_exact_by_sdpa(family):
     model, found, machine = on_card(family, "lora", "fp32")

@@ -38,9 +38,11 @@ def test_the_share_saved_counts_every_token_of_the_rows():
 def test_micro_batches_keep_to_their_limit_and_lose_no_row(rows, nodes, targets):
     branches = walk(rows)
     parts = list(cut(branches, Size(nodes, targets), enough=1000))
-    assert [branch for part in parts for branch in part] == branches
-    assert all(len(Tree.grow(part).tokens) == Size.of(part).nodes for part in parts)
-    assert all(Size(nodes, targets).holds(Size.of(part)) for part in parts)
+    assert [branch for part, _ in parts for branch in part] == branches
+    for part, size in parts:
+        tree = Tree.grow(part)
+        assert (size.nodes, size.targets) == (len(tree.tokens), len(tree.targets))
+        assert Size(nodes, targets).holds(size)
 
 
 def test_a_long_shared_prefix_is_not_cut_for_speed():
@@ -49,7 +51,7 @@ def test_a_long_shared_prefix_is_not_cut_for_speed():
 
 @given(st.lists(st.builds(Size, *[st.integers(1, 9000)] * 4), min_size=1, max_size=60))
 def test_at_most_eight_shapes_hold_every_size_and_any_row(sizes):
-    shapes = choose_shapes(sizes, longest=700)
+    shapes = choose_shapes(sizes, least=Size(700, 700, 0, 1))
     assert len(shapes) <= 8
     assert all(any(shape.holds(size) for shape in shapes) for size in sizes)
     assert all(shapes[-1].holds(size) for size in [*shapes, Size(700, 700, 0, 1)])
@@ -57,7 +59,7 @@ def test_at_most_eight_shapes_hold_every_size_and_any_row(sizes):
 
 def test_shapes_go_where_the_sizes_are():
     common = [Size(1000 * n, 10) for n in range(1, 8)]
-    shapes = choose_shapes([*common * 50, Size(500, 10), Size(2500, 10)], longest=10)
+    shapes = choose_shapes([*common * 50, Size(500, 10), Size(2500, 10)], least=Size(10, 10))
     assert shapes == [aligned(size) for size in common]
 
 

@@ -1,13 +1,16 @@
 """Each proof fires when the thing that it guards is broken."""
 
+import gc
 import json
 from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tiny
+import truetune
 from training_kit import SUMS, check, chosen, codes, stopping_finding, train
 from truetune.engine import attention, fast, folding, loading, one_device, subject
 from truetune.engine.optimizer import AdamW
@@ -121,6 +124,29 @@ def test_running_out_of_memory_in_a_step_is_a_finding(llama, tmp_path, monkeypat
         lambda done, *_: monkeypatch.setattr(Tree, "grow", overflow) or done,
     )
     assert stopping_finding(llama, tmp_path / "run").code == "out-of-memory"
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_kept_traceback_keeps_no_model(llama, tmp_path, monkeypatch, error):
+    storages = []
+
+    def fail(path, hidden, gradient):
+        held = [*path.model.parameters(), *(p.grad for p in path._trained)]
+        held += [hidden] * (error is torch.OutOfMemoryError)
+        storages.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in held)
+        del held
+        raise error
+
+    def break_the_next_step(done, *_):
+        monkeypatch.setattr(fast.FastPath, "_add_gradients", fail)
+        return done
+
+    after(monkeypatch, AdamW, "step", break_the_next_step)
+    with pytest.raises((truetune.Stopped, KeyboardInterrupt)) as kept:
+        train(llama, tmp_path / "run", method="lora" if error is torch.OutOfMemoryError else "full")
+    gc.collect()
+    assert kept.tb and storages
+    assert all(storage.expired() for storage in storages)
 
 
 def test_an_overflow_in_fp16_names_the_module(tmp_path):

@@ -1,5 +1,6 @@
 """Attention over a prefix tree, registered with transformers, and its form for any device."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,17 @@ from truetune.engine.blocks import Block, Blocks, Chain
 NAME = "truetune_tree"
 
 
+@dataclass(frozen=True)
+class Rectangle:
+    """Rows of one width, end to end, for which SDPA has its quickest kernels."""
+
+    cells: Tensor
+    """Only its shape is read: the compiler lets a tensor's sizes vary."""
+
+
+Structure = Blocks | flash.Segments | Rectangle
+
+
 def tree_attention(
     module: nn.Module,
     query: Tensor,
@@ -23,7 +35,7 @@ def tree_attention(
     value: Tensor,
     mask: None,
     *,
-    tree: flash.Segments | Blocks,
+    tree: Structure,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -37,12 +49,28 @@ def tree_attention(
     scale, window = scaling or q.shape[-1] ** -0.5, sliding_window or 0
     if isinstance(tree, flash.Segments):
         out = flash.attend(q, k, v, tree, scale, window)
+    elif isinstance(tree, Rectangle):
+        out = _by_rows(q, k, v, tree, scale, window)
     else:
         out = _by_blocks(q, k, v, s_aux, tree, dropout, scale, softcap or 0, window)
     return out[None], None
 
 
 AttentionInterface.register(NAME, tree_attention)
+
+
+def _by_rows(q: Tensor, k: Tensor, v: Tensor, rows: Rectangle, scale: float, window: int) -> Tensor:
+    if 0 < window < rows.cells.shape[1]:
+        raise ValueError("padded rows cannot have a window")
+    q, k, v = (x.unflatten(0, rows.cells.shape) for x in (q, k, v))
+    return _causal(q, k, v, scale).flatten(0, 1)
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Takes and gives [rows, tokens, heads, dim]."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2)
 
 
 @torch.compiler.disable
@@ -84,16 +112,15 @@ def _by_blocks(
     queries = q.split([part.queries.stop - part.queries.start for part in parts])
     return torch.cat(
         [
-            _causal(own, k, v, part, scale) if isinstance(part, Chain) else again(own, k, v, part)
+            _chained(own, k, v, part, scale) if isinstance(part, Chain) else again(own, k, v, part)
             for own, part in zip(queries, parts, strict=True)
         ]
     )
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor, chain: Chain, scale: float) -> Tensor:
+def _chained(q: Tensor, k: Tensor, v: Tensor, chain: Chain, scale: float) -> Tensor:
     """Blank queries stand in the shared keys' places, since the causal mask starts at the top."""
     shared = len(chain.keys) - len(q)
     inputs = F.pad(q, (0, 0, 0, 0, shared, 0)), *(x.index_select(0, chain.keys) for x in (k, v))
-    q, k, v = (x.transpose(0, 1)[None] for x in inputs)
-    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    return out[0, :, shared:].transpose(0, 1)
+    q, k, v = (x[None] for x in inputs)
+    return _causal(q, k, v, scale)[0, shared:]

@@ -30,7 +30,8 @@ class Classifier(PlainPath):
     def shared(self, rows: Sequence[Row], most_nodes: int) -> np.ndarray:
         """For a decoder. What the rows of a tree share is computed once."""
         found = np.empty((len(rows), self.found.outputs))
-        for branches in cut(walk(rows), Size(most_nodes), ENOUGH_NODES[self.machine.device.type]):
+        enough = ENOUGH_NODES[self.machine.device.type]
+        for branches, _ in cut(walk(rows), Size(most_nodes), enough):
             tree = Tree.grow(branches)
             found[tree.owners] = _log_chances(self._logits(tree))
         return found

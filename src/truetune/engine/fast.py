@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from truetune.data.rows import Row
 from truetune.data.sharing import Branch, walk
-from truetune.engine import attention, flash, graphs, layers, memory
-from truetune.engine.blocks import Blocks
+from truetune.engine import attention, graphs, layers, memory
+from truetune.engine.arrangements import Arrangement, Rectangular, Segmented
 from truetune.engine.folding import Folding
 from truetune.engine.head import (
     LogitTransform,
@@ -27,7 +27,7 @@ from truetune.engine.paths import Losses, Path, Workload, filler_row
 from truetune.engine.products import onednn_stand_ins, uses_onednn
 from truetune.engine.survey import Survey
 from truetune.engine.trainable import trained
-from truetune.engine.tree import UNLIMITED, Size, Tree, cut
+from truetune.engine.tree import UNLIMITED, Indices, Size, cut
 from truetune.progress import Choice
 
 # Past this many nodes a micro-batch gains nothing but what its rows share.
@@ -35,6 +35,8 @@ ENOUGH_NODES = {"cpu": 1024, "mps": 4096, "cuda": 32768}
 HEAD_CHUNK = {"cpu": 256, "mps": 1024, "cuda": 4096}
 REREAD_SHARE = 0.15
 """The most of the spare memory that goes to keys that flash attention gathers."""
+Shortcut = Literal["the trunk read once", "padded rows by SDPA"]
+"""What spares flash attention some or all of its work."""
 
 
 @dataclass(frozen=True)
@@ -44,17 +46,26 @@ class Accelerators:
     folding: Folding | None = None
     compiled: bool = False
     graphed: bool = False
+    shortcut: Shortcut | None = None
 
     @property
     def name(self) -> str:
         kernel = "flash" if self.flash else "oneDNN" if self.onednn else "SDPA"
         parts = {
-            f"tree attention by {kernel}": True,
+            f"tree attention by {kernel}": self.shortcut != "padded rows by SDPA",
+            str(self.shortcut): self.shortcut is not None,
             "folded LoRA": self.folding is not None,
             "compiled layers": self.compiled,
             "CUDA graphs": self.graphed,
         }
         return ", ".join(part for part, used in parts.items() if used)
+
+    def arrangement(self, longest: int) -> Arrangement:
+        if self.shortcut == "padded rows by SDPA":
+            return Rectangular(longest)
+        if self.flash:
+            return Segmented(longest, trunk_apart=self.shortcut == "the trunk read once")
+        return Arrangement(longest, self.onednn)
 
 
 class FastPath(Path):
@@ -64,7 +75,7 @@ class FastPath(Path):
         self.shapes: list[Size] = []
         """Of the CUDA graphs; empty without them."""
         self._graphs: graphs.Graphs | None = None
-        self._longest, self._most_reread = 2, UNLIMITED
+        self._arrangement, self._most_reread = using.arrangement(longest=2), UNLIMITED
         self._trained = list(trained(model).values())
         self._stand_ins = (
             onednn_stand_ins(model) if uses_onednn(machine.device, machine.dtype) else {}
@@ -72,15 +83,15 @@ class FastPath(Path):
         self._stand_ins |= using.folding.stand_ins if using.folding else {}
 
     def losses(self, rows: Sequence[Row], weight: Tensor | None) -> Losses:
+        if (longest := max((len(row.ids) for row in rows), default=0)) > self._arrangement.longest:
+            assert not self.shapes, "the graphs were captured for shorter rows"
+            self._arrangement = self.using.arrangement(longest)
         # Graphs are captured in training mode, and give losses without dropout only if it has none.
         replay = bool(self.shapes) and self.model.training
         if not replay:
             self.release()
-        parts = []
-        for branches in self._micro_batches(rows):
-            tree = Tree.grow(branches)
-            losses = (self._replayed if replay else self._direct)(tree, Size.of(branches), weight)
-            parts.append((losses[: len(tree.owners)], tree.owners))
+        run = self._replayed if replay else self._direct
+        parts = [run(branches, size, weight) for branches, size in self._micro_batches(rows)]
         return Losses.join(parts, self.machine.device)
 
     def passes(self, rows: Sequence[Row]) -> int:
@@ -89,7 +100,7 @@ class FastPath(Path):
     def prepare(self, workload: Workload, budget: int, state_bytes: int) -> None:
         self.release()
         self.shapes, self.plan, self._most_reread = [], memory.Plan(UNLIMITED), UNLIMITED
-        self._longest = workload.longest
+        self._arrangement = self.using.arrangement(workload.longest)
         wanted, _, reread, _ = reduce(Size.cover, self._sizes(workload))
         if self.using.compiled:
             # Kernels are tuned to the first size that they meet. Nothing is kept from this pass.
@@ -105,10 +116,11 @@ class FastPath(Path):
             spare = max(0, budget - costs.fixed)
             self._most_reread = min(2 * reread + workload.longest, int(REREAD_SHARE * spare / each))
             costs = replace(costs, fixed=costs.fixed + int(min(reread, self._most_reread) * each))
-        longest, chunk = workload.longest, HEAD_CHUNK[self.machine.device.type]
-        self.plan = memory.plan(costs, budget, longest, wanted, min(chunk, max(wanted, longest)))
+        longest, chunk = self._arrangement.least.nodes, HEAD_CHUNK[self.machine.device.type]
+        plan = memory.plan(costs, budget, longest, wanted, min(chunk, max(wanted, longest)))
+        self.plan = replace(plan, tokens=plan.tokens - plan.tokens % self._arrangement.granule)
         if self.machine.device.type == "cuda" or self.using.graphed:
-            self._try_largest(graphs.choose_shapes(self._sizes(workload), longest))
+            self._try_largest(graphs.choose_shapes(self._sizes(workload), self._arrangement.least))
 
     def choices(self) -> list[Choice]:
         why = "those that apply here and repay their set-up"
@@ -120,12 +132,16 @@ class FastPath(Path):
     def release(self) -> None:
         self._graphs = None
 
-    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Branch]]:
+    def tensors(self) -> list[Tensor]:
+        return self.using.folding.tensors() if self.using.folding else []
+
+    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[Sequence[Branch], Size]]:
         limit = self.shapes[-1] if self.shapes else Size(self.plan.tokens, reread=self._most_reread)
-        return cut(walk(rows), limit, ENOUGH_NODES[self.machine.device.type])
+        enough = ENOUGH_NODES[self.machine.device.type]
+        return cut(walk(rows), limit, enough, self._arrangement.growth)
 
     def _sizes(self, workload: Workload) -> list[Size]:
-        return [Size.of(part) for rows in workload.steps for part in self._micro_batches(rows)]
+        return [size for rows in workload.steps for _, size in self._micro_batches(rows)]
 
     def _try_largest(self, shapes: list[Size]) -> None:
         """Runs the largest micro-batch for real, which also warms everything up for capture."""
@@ -140,30 +156,32 @@ class FastPath(Path):
                 self.shapes = shapes
                 self._graphs = graphs.Graphs(self._work, fillers)
 
-    def _replayed(self, tree: Tree, size: Size, weight: Tensor | None) -> Tensor:
+    def _replayed(
+        self, branches: Sequence[Branch], size: Size, weight: Tensor | None
+    ) -> tuple[Tensor, Indices]:
         if self._graphs is None:
             self._graphs = graphs.Graphs(self._work, {s: self._filler(s) for s in self.shapes})
         shape = next(shape for shape in self.shapes if shape.holds(size))
         if weight is None:  # evaluating by replay needs no memory outside the graphs'
             weight = torch.zeros((), device=self.machine.device)
-        return self._graphs.replay(self._packed(tree, shape), shape, weight)
+        packed, owners = self._packed(branches, shape)
+        return self._graphs.replay(packed, shape, weight)[: len(owners)], owners
 
-    def _direct(self, tree: Tree, size: Size, weight: Tensor | None) -> Tensor:
-        self._longest = max(self._longest, int(tree.positions.max()) + 1)
-        packed = self._packed(tree, size).to(self.machine.device, non_blocking=True)
-        return self._work(packed, size, weight)
+    def _direct(
+        self, branches: Sequence[Branch], size: Size, weight: Tensor | None
+    ) -> tuple[Tensor, Indices]:
+        packed, owners = self._packed(branches, size)
+        return self._work(packed.to(self.machine.device, non_blocking=True), size, weight), owners
 
-    def _packed(self, tree: Tree, size: Size) -> Tensor:
-        """One tensor, so that a micro-batch is one copy to the device."""
-        full = tree.padded(size)
-        arrays = [full.tokens, full.positions, full.ends, full.sources, full.targets]
-        if self.using.flash:
-            arrays += flash.segment_arrays(tree, size, self._longest)
+    def _packed(self, branches: Sequence[Branch], size: Size) -> tuple[Tensor, Indices]:
+        """One tensor, so that a micro-batch is one copy to the device; and its targets' rows."""
+        tree, rest = self._arrangement.laid_out(branches, size)
+        arrays = [tree.tokens, tree.positions, tree.ends, tree.sources, tree.targets, *rest]
         packed = torch.from_numpy(np.concatenate(arrays))
-        return packed.pin_memory() if self.machine.device.type == "cuda" else packed
+        return packed.pin_memory() if self.machine.device.type == "cuda" else packed, tree.owners
 
     def _filler(self, size: Size) -> Tensor:
-        return self._packed(Tree.grow(walk([filler_row(1)])), size).to(self.machine.device)
+        return self._packed(walk([filler_row(1)]), size)[0].to(self.machine.device)
 
     def _work(self, packed: Tensor, size: Size, weight: Tensor | None) -> Tensor:
         """One micro-batch. Nothing here waits for the device, so a CUDA graph can hold it."""
@@ -202,12 +220,8 @@ class FastPath(Path):
     def _hidden(self, packed: Tensor, size: Size) -> Tensor:
         """Calls the whole model, as wrappers and hooks expect, and takes what its head is given."""
         tokens, positions, ends = packed[: 3 * size.nodes].chunk(3)
-        tree: flash.Segments | Blocks
-        if self.using.flash:
-            arrays = packed[3 * size.nodes + 2 * size.targets :]
-            tree = flash.Segments.of(arrays, size, self._longest)
-        else:
-            tree = Blocks(ends, positions, self.using.onednn)
+        rest = packed[3 * size.nodes + 2 * size.targets :]
+        tree = self._arrangement.structure(ends, positions, rest, size)
         taken = []
 
         def take(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -242,7 +256,7 @@ class FastPath(Path):
         torch._foreach_add_(*zip(*pairs, strict=True))
 
     def _forward_only(self, tokens: int) -> object:
-        size = Size(tokens, targets=1, reread=8, branches=1)
+        size = Size(tokens, targets=1, reread=8, branches=2)  # the compiler specialises on a 1
         with self._installed(self.using.compiled):
             return self._hidden(self._filler(size), size)
 

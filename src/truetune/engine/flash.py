@@ -1,6 +1,8 @@
 """Tree attention by variable-length flash attention: each branch against its root-to-leaf keys.
 
 The kernel aligns its causal mask to the end of a segment, which is where a branch's own keys are.
+The trunk, which all branches start with, may be left out of their keys. A second call then reads
+it once for all of them, and the two results are joined by the sizes of their softmax sums.
 """
 
 from dataclasses import dataclass
@@ -26,21 +28,22 @@ def supports(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     )
 
 
-def segment_arrays(tree: Tree, size: Size, longest: int) -> list[Indices]:
-    """For `tree.padded(size)`: the keys to gather, and the segments' bounds in queries and keys."""
+def segment_arrays(tree: Tree, size: Size, longest: int, trunk_apart: bool) -> list[Indices]:
+    """For `tree.padded(size)`: the keys to gather, the segments' bounds, and the trunk's."""
     count = len(tree.ends)
-    filler = size.nodes - count
+    filler, trunk = size.nodes - count, tree.trunk if trunk_apart else 0
     # Every query needs a segment, or its gradient is garbage.
     paths = np.split(np.arange(filler), range(longest, filler, longest)) if filler else []
-    query_ends = [path[-1] + 1 for path in paths]
+    if trunk:
+        paths.append(np.arange(trunk) + filler)
     for end in np.flatnonzero(tree.ends == np.arange(1, count + 1)) + 1:  # each leaf ends a branch
-        paths.append(np.flatnonzero(tree.ends[:end] >= end) + filler)
-        query_ends.append(end + filler)
-    keys, spare = np.concatenate(paths), size.branches + -(-size.nodes // longest) - len(paths)
+        paths.append(np.flatnonzero(tree.ends[trunk:end] >= end) + trunk + filler)
+    keys, spare = np.concatenate(paths), size.branches + 1 + -(-size.nodes // longest) - len(paths)
     return [
         np.pad(keys, (0, size.nodes + size.reread - len(keys)), constant_values=UNUSED),
-        np.pad([0, *query_ends], (0, spare), "edge"),
+        np.pad([0, *(path[-1] + 1 for path in paths)], (0, spare), "edge"),
         np.pad(np.cumsum([0, *map(len, paths)]), (0, spare), "edge"),
+        np.array([filler, filler + trunk, size.nodes] if trunk else [0, 0, 0]),
     ]
 
 
@@ -51,25 +54,77 @@ class Segments:
     keys: Tensor
     query_bounds: Tensor
     key_bounds: Tensor
+    trunk: tuple[Tensor, ...]
+    """If it is read apart: the bounds of the queries after it, and of its own keys."""
     longest: int
 
     @classmethod
-    def of(cls, arrays: Tensor, size: Size, longest: int) -> "Segments":
+    def of(cls, arrays: Tensor, size: Size, longest: int, trunk_apart: bool) -> "Segments":
         """`arrays` are the `segment_arrays`, end to end."""
-        keys, bounds = arrays.tensor_split([size.nodes + size.reread])
+        keys, bounds, edges = arrays.tensor_split([size.nodes + size.reread, -3])
         query_bounds, key_bounds = bounds.chunk(2)
-        return cls(keys.clone(), query_bounds.int(), key_bounds.int(), longest)
+        trunk = (edges[1:].int(), edges[:2].int()) if trunk_apart else ()
+        return cls(keys.clone(), query_bounds.int(), key_bounds.int(), trunk, longest)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, tree: Segments, scale: float, window: int) -> Tensor:
     """Takes and gives [nodes, heads, dim]. A window of 0 is none."""
-    bounds = tree.query_bounds, tree.key_bounds
-    out: Tensor = _forward(q, k, v, tree.keys, *bounds, tree.longest, scale, window)[0]
+    if tree.trunk and 0 < window < tree.longest:
+        raise ValueError("a trunk that is read apart cannot have a window")
+    own = tree.keys, tree.query_bounds, tree.key_bounds
+    out: Tensor = _Attention.apply(q, k, v, tree.longest, scale, window, *own, *tree.trunk)
     return out
 
 
-def _rule(scale: float, window: int) -> dict[str, Any]:
-    return {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, longest: int, scale: float, window: int,
+        keys: Tensor, *bounds: Tensor,
+    ) -> Tensor:  # fmt: skip
+        ctx.settings = longest, scale, window
+        out: Tensor
+        out, lse = _forward(q, k, v, keys, *bounds[:2], *ctx.settings)
+        if trunk := bounds[2:]:
+            trunk_out, trunk_lse = _forward(q, k, v, None, *trunk, *ctx.settings)
+            trunk_lse = _within(trunk[0], trunk_lse.T, -torch.inf).T
+            lse = torch.logaddexp(lse, trunk_lse).contiguous()
+            share = (trunk_lse - lse).exp().T[..., None]
+            out = (out + share * (_within(trunk[0], trunk_out).float() - out)).to(out.dtype)
+        ctx.save_for_backward(out, lse, q, k, v, keys, *bounds)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        """Given the joined output and sums, each call finds its own keys' part of the gradient."""
+        out, lse, q, k, v, keys, *bounds = ctx.saved_tensors
+        known = d_out.contiguous(), out, lse, q, k, v
+        dq, *gathered = _backward(*known, keys, *bounds[:2], *ctx.settings)
+        # A shared key's sum needs float32.
+        total, nodes = k.new_zeros(k.shape, dtype=torch.float32), keys % len(k)
+        dk, dv = (total.index_add(0, nodes, _within(bounds[1], d).float()) for d in gathered)
+        if trunk := bounds[2:]:
+            trunk_dq, trunk_dk, trunk_dv = _backward(*known, None, *trunk, *ctx.settings)
+            dq = dq + _within(trunk[0], trunk_dq)
+            dk, dv = dk + _within(trunk[1], trunk_dk), dv + _within(trunk[1], trunk_dv)
+        return dq, dk.to(k.dtype), dv.to(v.dtype), *[None] * (4 + len(bounds))
+
+
+def _within(bounds: Tensor, values: Tensor, otherwise: float = 0) -> Tensor:
+    """The kernels leave garbage in the rows that no segment covers."""
+    rows = torch.arange(len(values), device=values.device).view(-1, *[1] * (values.dim() - 1))
+    return values.where((bounds[0] <= rows) & (rows < bounds[-1]), otherwise)
+
+
+def _rule(keys: Tensor | None, scale: float, window: int) -> tuple[bool, dict[str, Any]]:
+    """Whether the mask is plainly causal, and the rest of it. All of a trunk is seen."""
+    left, right = (-1, -1) if keys is None else (window - 1, 0)
+    rest = {"scale": scale, "window_size_left": left, "window_size_right": right}
+    return (left, right) == (-1, 0), rest
+
+
+def _gathered(q: Tensor, k: Tensor, v: Tensor, keys: Tensor | None) -> tuple[Tensor, ...]:
+    return (q, k, v) if keys is None else (q, k[keys], v[keys])
 
 
 # These are the two calls behind torch's `varlen_attn`, which would keep the gathered keys for the
@@ -79,30 +134,43 @@ def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    keys: Tensor,
+    keys: Tensor | None,
     query_bounds: Tensor,
     key_bounds: Tensor,
     longest: int,
     scale: float,
     window: int,
 ) -> tuple[Tensor, Tensor]:
-    segments = query_bounds, key_bounds, longest, longest
+    """The output, and the logarithm of each softmax's sum. Without `keys`, it reads the trunk."""
+    segments = query_bounds, key_bounds, len(q) if keys is None else longest, longest
+    causal, rule = _rule(keys, scale, window)
     out, lse, *_ = torch.ops.aten._flash_attention_forward(
-        q, k[keys], v[keys], *segments, 0.0, not window, False, **_rule(scale, window)
+        *_gathered(q, k, v, keys), *segments, 0.0, causal, False, **rule
     )
     return out.contiguous(), lse
 
 
 @torch.library.custom_op("truetune::tree_attention_backward", mutates_args=())
 def _backward(
-    d_out: Tensor, saved: list[Tensor], longest: int, scale: float, window: int
+    d_out: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor | None,
+    query_bounds: Tensor,
+    key_bounds: Tensor,
+    longest: int,
+    scale: float,
+    window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the queries and of the gathered keys and values."""
-    out, lse, q, k, v, keys, query_bounds, key_bounds = saved
-    segments = query_bounds, key_bounds, longest, longest
-    no_dropout = 0.0, not window, q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
+    segments = query_bounds, key_bounds, len(q) if keys is None else longest, longest
+    causal, rule = _rule(keys, scale, window)
+    no_dropout = 0.0, causal, q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
     dq, dk, dv = torch.ops.aten._flash_attention_backward(
-        d_out, q, k[keys], v[keys], out, lse, *segments, *no_dropout, **_rule(scale, window)
+        d_out, *_gathered(q, k, v, keys), out, lse, *segments, *no_dropout, **rule
     )
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
@@ -113,26 +181,5 @@ def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @_backward.register_fake
-def _backward_shapes(d_out: Tensor, saved: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    k, keys = saved[3], saved[5]
-    gathered = (keys.shape[0], *k.shape[1:])
-    return d_out.new_empty(d_out.shape), k.new_empty(gathered), k.new_empty(gathered)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:6])
-    ctx.settings = inputs[6:]
-
-
-def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    saved = list(ctx.saved_tensors)
-    k, keys = saved[3], saved[5]
-    dq, *gathered = _backward(d_out.contiguous(), saved, *ctx.settings)
-    # Keys outside every segment have garbage gradients. A shared key's sum needs float32.
-    used, nodes = (keys != UNUSED)[:, None, None], keys % k.shape[0]
-    total = k.new_zeros(k.shape, dtype=torch.float32)
-    dk, dv = (total.index_add(0, nodes, d.float().where(used, 0)).to(k.dtype) for d in gathered)
-    return dq, dk, dv, *[None] * 6
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
+def _backward_shapes(*inputs: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in _gathered(*inputs[3:7]))

@@ -163,3 +163,6 @@ class Folding:
         """Copies the adapter's current values into the blocks."""
         for group in self._groups:
             group.refresh()
+
+    def tensors(self) -> list[Tensor]:
+        return [x for group in self._groups for x in (group.block, *group.a_slots, *group.b_slots)]

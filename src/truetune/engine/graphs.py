@@ -12,7 +12,7 @@ from torch import Tensor
 from truetune.engine.tree import Size
 
 MAX_SHAPES = 8
-ALIGNMENT = Size(nodes=16, targets=16, reread=256, branches=4)
+ALIGNMENT = Size(nodes=16, targets=16, reread=256, branches=1)
 Work = Callable[[Tensor, Size, Tensor], Tensor]
 """From a packed tree, its size and the loss's weight, to each target's loss."""
 
@@ -21,8 +21,8 @@ def aligned(size: Size) -> Size:
     return Size(*(count + -count % to for count, to in zip(size, ALIGNMENT, strict=True)))
 
 
-def choose_shapes(sizes: Sequence[Size], longest: int) -> list[Size]:
-    """The shapes that pad `sizes` least, smallest first. The last holds any row on its own."""
+def choose_shapes(sizes: Sequence[Size], least: Size) -> list[Size]:
+    """The shapes that pad `sizes` least, smallest first. The last also holds `least`."""
     ordered = sorted(aligned(size) for size in sizes)
     nodes, counts = np.unique([size.nodes for size in ordered], return_counts=True)
     below = np.append(0, counts.cumsum())
@@ -39,8 +39,7 @@ def choose_shapes(sizes: Sequence[Size], longest: int) -> list[Size]:
     while end:
         shapes.append(covers[below[end] - 1])
         end = starts.pop()[end - 1]
-    for_any_row = aligned(shapes[0].cover(Size(longest, longest, 1, 1)))
-    return sorted({*shapes, for_any_row})
+    return sorted({*shapes, aligned(shapes[0].cover(least))})
 
 
 def waits_for_host(work: Callable[[], object]) -> bool:

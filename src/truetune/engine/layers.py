@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from truetune.engine.attention import Rectangle
 from truetune.engine.flash import Segments
 
 # Padding products needs benchmarks at compile time, and the shapes here are aligned already.
@@ -47,6 +48,8 @@ def _run_compiled(layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -
         elif isinstance(leaf, Segments):
             for tensor in (leaf.keys, leaf.query_bounds, leaf.key_bounds):
                 vary(tensor, 0)
+        elif isinstance(leaf, Rectangle):
+            vary(leaf.cells, 0, 1)
     return compiled(_run)(layer, hidden, *args, **kwargs)
 
 

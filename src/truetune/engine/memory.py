@@ -82,6 +82,15 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+def empty(tensors: Iterable[Tensor]) -> None:
+    """Frees their memory, whoever still refers to them: a notebook keeps its last traceback."""
+    for tensor in tensors:
+        for each in (tensor, tensor._base):
+            # A sharded one cannot change its size.
+            if each is not None and type(each.data) is Tensor:
+                each.data = each.data.new_empty(0)
+
+
 def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
     """What autograd holds after `forward`, other than `weights`."""
     kept: list[Tensor] = []

@@ -1,6 +1,7 @@
 """The layout for one device."""
 
 import gc
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -79,7 +80,7 @@ class OneDevice:
         except BaseException as error:
             self._cleanup.close()
             if isinstance(error, torch.OutOfMemoryError):
-                raise self._overflow() from None
+                raise self._overflow(error) from None
             raise
         self.obstacle = self._subject.found.obstacle
         self._plain = PlainPath(self._model, self._subject.found, machine)
@@ -121,7 +122,7 @@ class OneDevice:
 
     def tuned_routes(self, workload: Workload) -> Iterator[Route]:
         assert isinstance(self._path, FastPath)
-        for using in routes.tuned(self._path.using, self._model, workload):
+        for using in routes.tuned(self._path, workload):
             yield Route(using.name, partial(self._take_fast, using, workload))
 
     def plain_route(self, workload: Workload) -> Route:
@@ -152,11 +153,13 @@ class OneDevice:
             self._free()
         raise self._overflow()
 
-    def _overflow(self) -> Stopped:
+    def _overflow(self, error: BaseException | None = None) -> Stopped:
+        if error:  # its frames hold the activations, and a notebook would keep them
+            traceback.clear_frames(error.__traceback__)
         return memory.does_not_fit(None, self._budget, self._longest)
 
     def _overflow_in_a_step(self, error: Exception) -> Exception:
-        return self._overflow()
+        return self._overflow(error)
 
     def step(self, rows: Sequence[Row], lr: float) -> Callable[[], Outcome]:
         count = sum(len(row.target_positions) for row in rows)
@@ -210,8 +213,8 @@ class OneDevice:
         try:
             with attention_named(self._model, "eager") if other else nullcontext():
                 return self._losses(reference, rows, weight)
-        except torch.OutOfMemoryError:
-            raise self._overflow() from None
+        except torch.OutOfMemoryError as error:
+            raise self._overflow(error) from None
 
     @contextmanager
     def _without_dropout(self) -> Iterator[None]:
@@ -304,6 +307,10 @@ class OneDevice:
         return model, dict(model.named_parameters())
 
     def close(self) -> None:
+        if "_path" in vars(self):
+            self._path.release()
+            held = *self._model.parameters(), *self._optimizer.tensors(), *self._path.tensors()
+            memory.empty(held)
         for name in ("_subject", "_optimizer", "_plain", "_path"):
             vars(self).pop(name, None)
         self._cleanup.close()

@@ -6,10 +6,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from truetune.engine import cpu_attention, flash
-from truetune.engine.fast import Accelerators
+from truetune.engine.fast import Accelerators, FastPath
 from truetune.engine.folding import Folding
 from truetune.engine.machine import Machine
 from truetune.engine.paths import Workload
+from truetune.engine.shortcuts import shortcut
 from truetune.engine.survey import Survey
 
 # Compiling and capturing take seconds, though fewer once the compiler's cache is warm.
@@ -31,15 +32,18 @@ def quick_to_start(model: Any, found: Survey, machine: Machine) -> Iterator[Acce
     yield from dict.fromkeys([best, *one_less, Accelerators()])
 
 
-def tuned(using: Accelerators, model: Any, workload: Workload) -> Iterator[Accelerators]:
-    """What a run that is long enough adds to a proved path. Both need flash attention."""
-    if using.flash and workload.step_count >= FEWEST_STEPS_TO_TUNE:
+def tuned(path: FastPath, workload: Workload) -> Iterator[Accelerators]:
+    """What a run that is long enough adds to a proved path. All of it needs flash attention."""
+    if path.using.flash and workload.step_count >= FEWEST_STEPS_TO_TUNE:
         # 8-bit layers look for outliers on the host, which the compiler cannot follow.
-        traceable = not getattr(model, "is_loaded_in_8bit", False)
+        traceable = not getattr(path.model, "is_loaded_in_8bit", False)
         if (
             traceable
             and find_spec("triton")
-            and model.num_parameters() >= FEWEST_WEIGHTS_TO_COMPILE
+            and path.model.num_parameters() >= FEWEST_WEIGHTS_TO_COMPILE
         ):
-            yield replace(using, compiled=True, graphed=True)
-        yield replace(using, graphed=True)
+            compiled = replace(path.using, compiled=True, graphed=True)
+            if suited := shortcut(workload, path.found, path.machine):
+                yield replace(compiled, shortcut=suited)
+            yield compiled
+        yield replace(path.using, graphed=True)

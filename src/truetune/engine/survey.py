@@ -32,6 +32,7 @@ class Survey:
     attention_capped: bool = False
     attention_sinks: bool = False
     attention_dropout: bool = False
+    narrowest_window: float = float("inf")
     random: bool = False
     """Training mode draws random numbers."""
     sees_ahead: bool = False
@@ -170,6 +171,7 @@ def _trace_attention(model: Any, ids: Tensor, longest: int, found: Survey) -> No
     for masked_window, head_dims, kwargs in noted:
         window = kwargs.get("sliding_window") or 0
         found.head_dims |= head_dims
+        found.narrowest_window = min(found.narrowest_window, window or float("inf"))
         found.attention_capped |= bool(kwargs.get("softcap"))
         found.attention_sinks |= kwargs.get("s_aux") is not None
         found.attention_dropout |= bool(kwargs.get("dropout"))

@@ -1,8 +1,7 @@
 """A micro-batch as a prefix tree: each distinct prefix once, in depth-first order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -26,25 +25,25 @@ class Size(NamedTuple):
     """The keys that branches read from the prefix that they share."""
     branches: int = UNLIMITED
 
-    @classmethod
-    def of(cls, branches: Sequence[Branch]) -> "Size":
-        return reduce(cls.with_branch, branches, cls(0, 0, 0, 0))
-
-    def with_branch(self, branch: Branch) -> "Size":
-        shared = branch.shared if self.branches else 0
-        return Size(
-            self.nodes + len(branch.read) - shared,
-            self.targets + len(branch.row.target_positions),
-            self.reread + shared,
-            self.branches + 1,
-        )
-
     def holds(self, other: "Size") -> bool:
         return all(theirs <= ours for theirs, ours in zip(other, self, strict=True))
 
     def cover(self, other: "Size") -> "Size":
         """The smallest size that holds both."""
         return Size(*map(max, self, other))
+
+
+def growth(branches: Sequence[Branch], trunk_apart: bool = False) -> Iterator[Size]:
+    """The size of the first branch's tree, then of the first two's, and so on."""
+    nodes = targets = reread = 0
+    trunk = UNLIMITED if trunk_apart else 0
+    for before, branch in enumerate(branches):
+        nodes += len(branch.read)
+        targets += len(branch.row.target_positions)
+        if before:
+            nodes, reread = nodes - branch.shared, reread + branch.shared
+            trunk = min(trunk, branch.shared)
+        yield Size(nodes, targets, reread - before * trunk, before + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,31 +78,41 @@ class Tree:
         ends[path] = count
         return cls(tokens, positions, ends, *map(np.concatenate, (sources, targets, owners)))
 
-    def padded(self, size: Size) -> "Tree":
+    @property
+    def trunk(self) -> int:
+        """How many nodes come before the first fork; none, if there is no fork."""
+        return int(np.argmin(self.ends == len(self.ends)))
+
+    def padded(self, size: Size, places: Indices | None = None) -> "Tree":
         """Filler nodes are lone copies of the root, so they are finite whenever it is.
 
-        They come first: a model that took a node's index for its position then fails the proof.
+        They come first, unless the tree's own nodes are given `places`. A model that took a node's
+        index for its position then fails the proof.
         """
-        nodes, targets = size.nodes - len(self.tokens), size.targets - len(self.targets)
-        return Tree(
-            np.pad(self.tokens, (nodes, 0), constant_values=self.tokens[0]),
-            np.pad(self.positions, (nodes, 0)),
-            np.concatenate([np.arange(nodes) + 1, self.ends + nodes]),
-            np.concatenate([self.sources + nodes, np.arange(targets) % size.nodes]),
-            np.pad(self.targets, (0, targets), constant_values=NO_TARGET),
-            self.owners,
-        )
+        places = np.arange(size.nodes - len(self.tokens), size.nodes) if places is None else places
+        tokens, positions = np.full(size.nodes, self.tokens[0]), np.zeros(size.nodes, np.int64)
+        ends, spare = np.arange(size.nodes) + 1, size.targets - len(self.targets)
+        tokens[places], positions[places] = self.tokens, self.positions
+        ends[places] = places[self.ends - 1] + 1
+        sources = np.concatenate([places[self.sources], np.arange(spare) % size.nodes])
+        targets = np.pad(self.targets, (0, spare), constant_values=NO_TARGET)
+        return Tree(tokens, positions, ends, sources, targets, self.owners)
 
 
-def cut(branches: Sequence[Branch], limit: Size, enough: int) -> Iterator[Sequence[Branch]]:
+def cut(
+    branches: Sequence[Branch],
+    limit: Size,
+    enough: int,
+    growth: Callable[[Sequence[Branch]], Iterator[Size]] = growth,
+) -> Iterator[tuple[Sequence[Branch], Size]]:
     """Micro-batches within `limit`. One with `enough` nodes also ends where little is shared."""
-    start, size = 0, Size.of([])
-    for at, branch in enumerate(branches):
-        grown = size.with_branch(branch)
-        ripe = grown.nodes > enough and branch.shared * 50 < size.nodes
-        if at > start and (ripe or not limit.holds(grown)):
-            yield branches[start:at]
-            start, grown = at, Size.of([branch])
-        size = grown
-    if branches:
-        yield branches[start:]
+    while branches:
+        sizes = growth(branches)
+        size = next(sizes)
+        for grown in sizes:
+            ripe = grown.nodes > enough and branches[size.branches].shared * 50 < size.nodes
+            if ripe or not limit.holds(grown):
+                break
+            size = grown
+        yield branches[: size.branches], size
+        branches = branches[size.branches :]

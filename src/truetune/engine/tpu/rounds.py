@@ -93,7 +93,7 @@ class Dealer:
 
     def _cut(self, branches: Sequence[Branch], nodes: int) -> list[Sequence[Branch]]:
         if self.shares:
-            return list(cut(branches, Size(nodes, nodes), enough=nodes))
+            return [part for part, _ in cut(branches, Size(nodes, nodes), enough=nodes)]
         return [[branch] for branch in branches]
 
     def _rounds(self, branches: Sequence[Branch], nodes: int) -> int:
