@@ -6,7 +6,7 @@ The figure is tokens of the rows per second in the median step, without the opti
 import argparse
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from statistics import median
 
@@ -22,6 +22,7 @@ from truetune.engine.heap import reused
 from truetune.engine.machine import Machine
 from truetune.engine.paths import Path, Workload
 from truetune.engine.plain import PlainPath
+from truetune.engine.shortcuts import shortcut
 from truetune.engine.subject import Needs, load_subject
 from truetune.engine.survey import Survey
 from truetune.options import Options
@@ -31,17 +32,23 @@ DEFAULTS = {
     "cpu": {"workloads": ["intent", "math", "long"], "steps": 3, "share": 0.25},
 }
 USABLE_SHARE = 0.8
+KERNELS_SHOWN = 20
+Rung = tuple[str, Callable[[Workload], Path]]
 
 
-def paths(model: torch.nn.Module, found: Survey, machine: Machine) -> Iterator[tuple[str, Path]]:
+def ladder(model: torch.nn.Module, found: Survey, machine: Machine) -> Iterator[Rung]:
     using = Accelerators()
 
-    def adding(name: str, **more: object) -> tuple[str, Path]:
+    def adding(name: str, **more: object) -> Rung:
         nonlocal using
         using = replace(using, **more)
-        return f"+ {name}", FastPath(model, found, machine, using)
+        return f"+ {name}", lambda _: FastPath(model, found, machine, using)
 
-    yield "the plain path", PlainPath(model, found, machine)
+    def with_shortcut(workload: Workload) -> Path:
+        suited = shortcut(workload, found, machine)
+        return FastPath(model, found, machine, replace(using, shortcut=suited))
+
+    yield "the plain path", lambda _: PlainPath(model, found, machine)
     yield adding("the tree by SDPA, and the chunked head")
     plain = found.attention_is_plain
     if plain and flash.supports(machine.device, machine.dtype, max(found.head_dims)):
@@ -52,6 +59,7 @@ def paths(model: torch.nn.Module, found: Survey, machine: Machine) -> Iterator[t
     if using.flash:
         yield adding("compiled layers", compiled=True)
         yield adding("CUDA graphs", graphed=True)
+        yield "+ the shortcut that suits the rows, if any", with_shortcut
 
 
 def plan(name: str, args: argparse.Namespace) -> Workload:
@@ -75,8 +83,22 @@ def measure(path: Path, workload: Workload, budget: int) -> tuple[float, float]:
         began = time.perf_counter()
         loss = float(path.losses(rows, weight).values.mean().cpu())
         speeds.append(sum(row.tokens for row in rows) / (time.perf_counter() - began))
-    path.release()
     return median(speeds), loss
+
+
+def profile(path: Path, workload: Workload) -> list[list[str]]:
+    """The kernels that take most of a prepared path's step."""
+    on_card, kinds = path.machine.device.type == "cuda", torch.profiler.ProfilerActivity
+    weight = torch.full((), 1e-3, device=path.machine.device)
+    with torch.profiler.profile(activities=[kinds.CUDA if on_card else kinds.CPU]) as profiler:
+        path.losses(workload.steps[0], weight).values.cpu()
+    spent = [
+        (each.self_device_time_total if on_card else each.self_cpu_time_total, each.count, each.key)
+        for each in profiler.key_averages()
+    ]
+    total = sum(took for took, *_ in spent)
+    most = sorted(spent, reverse=True)[:KERNELS_SHOWN]
+    return [[name[:90], f"{calls:,}", f"{took / total:.1%}"] for took, calls, name in most]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -84,6 +106,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--workloads", nargs="+", choices=workloads.HEADLINE)
     parser.add_argument("--steps", type=tools.positive, help="GPU: 4, CPU: 3")
     parser.add_argument("--share", type=float, help="of a step's rows; GPU: 1, CPU: 0.25")
+    parser.add_argument("--profile", action="store_true", help="of the last line's step")
     args = tools.parsed(parser, argv, DEFAULTS)
     planned = {name: plan(name, args) for name in args.workloads}
     machine = Machine(
@@ -97,13 +120,18 @@ def main(argv: list[str] | None = None) -> None:
         parameter.grad = torch.zeros_like(parameter)
     lines = [["tokens/s", *(f"`{name}`" for name in planned)]]
     with reused():
-        for name, path in paths(loading.unwrapped(subject.model), subject.found, machine):
+        for name, path_for in ladder(loading.unwrapped(subject.model), subject.found, machine):
             lines.append([name])
             for workload_name, workload in planned.items():
-                speed, loss = measure(path, workload, budget)
+                speed, loss = measure(path := path_for(workload), workload, budget)
+                path.release()
                 lines[-1].append(f"{speed:,.0f}")
                 print(f"{name}, {workload_name}: {speed:,.0f}, loss {loss:.3f}", file=sys.stderr)
-    print(table.of(lines))
+        print(table.of(lines))
+        for name, workload in planned.items() if args.profile else ():
+            measure(path := path_for(workload), workload, budget)
+            print(f"\n{table.of([[f'`{name}`', 'calls', 'share'], *profile(path, workload)])}")
+            path.release()
 
 
 if __name__ == "__main__":

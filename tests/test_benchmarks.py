@@ -87,8 +87,10 @@ def test_a_whole_job_is_timed_beside_a_peer(data, llama, tmp_path, capsys):
 
 def test_every_optimisation_gives_the_same_loss(data, llama, capsys):
     call = f"--device cpu --steps 1 --precision fp32 --model {llama} --tokenizer {llama}"
-    optimisations.main([*call.split(), "--data", str(data), "--workloads", "math"])
-    losses = re.findall(r"loss (\S+)", capsys.readouterr().err)
+    optimisations.main([*call.split(), "--data", str(data), "--workloads", "math", "--profile"])
+    out, err = capsys.readouterr()
+    assert 50 < sum(map(float, re.findall(r"([\d.]+)%", out))) < 101
+    losses = re.findall(r"loss (\S+)", err)
     assert len(losses) >= 3 and len(set(losses)) == 1
 
 
