@@ -6,7 +6,7 @@ from script_runs import alarms, needs, results, under_watch
 
 pytestmark = needs("jax", "optax")
 
-HEALTHY = ["shuffled", "other_seed", "accumulated", "partly_frozen", "with_a_state"]
+HEALTHY = ["shuffled", "other_seed", "accumulated", "partly_frozen", "with_a_state", "copied"]
 FAULTY = {
     "in_order": "data-not-shuffled",
     "updates_round_away": "updates-lost",

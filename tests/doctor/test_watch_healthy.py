@@ -216,6 +216,18 @@ def sparsely(model, optimizer, loss):
     optimizer.step()
 
 
+def compiled_update():
+    model = torch.nn.Sequential(torch.nn.Embedding(tiny.VOCAB, 8), torch.nn.Tanh())
+    model.append(torch.nn.Linear(8, tiny.VOCAB))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    for row in windows()[:6]:
+        ids = torch.tensor([row["input_ids"]])
+        F.cross_entropy(model(ids[:, :-1]).mT, ids[:, 1:]).backward()
+        step()
+        optimizer.zero_grad()
+
+
 def line_search():
     model = tiny.model()
     optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)
@@ -357,6 +369,7 @@ LOOPS = {
         loop, loss=lambda m, b: -m(**b).loss, optimizer=partial(torch.optim.AdamW, maximize=True)
     ),
     "gradients set by hand": partial(loop, update=sparsely),
+    "a compiled update": compiled_update,
     "line search": line_search,
     "masked reasoning": lambda: loop(data=kit.chat_rows("<think>{}</think>")),
     "a prefill": lambda: loop(data=kit.chat_rows("Sure, it is ")),

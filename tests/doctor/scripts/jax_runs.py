@@ -1,5 +1,6 @@
 """Prints what the doctor makes of the JAX runs named as arguments."""
 
+import copy
 import json
 import sys
 from dataclasses import asdict
@@ -140,6 +141,14 @@ def state_thrown_away():
         return params
 
     return watched(compiled(optimizer), run)
+
+
+def copied():
+    def run(step):
+        assert copy.copy(step) is compiled(OPTIMIZER)
+        return train(copy.deepcopy({"step": step})["step"], OPTIMIZER, data(shuffle=True))
+
+    return watched(compiled(OPTIMIZER), run)
 
 
 def no_step():

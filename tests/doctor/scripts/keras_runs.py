@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -210,4 +211,5 @@ def rate_too_high():
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("error", "Explicitly requested dtype")  # an unwatched run gives none
     print(json.dumps({name: globals()[name]() for name in sys.argv[1:]}))

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,6 +73,13 @@ class WatchedStep:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __deepcopy__(self, memo: object) -> "WatchedStep":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the step alone, and so loads without truetune."""
+        return operator.getitem, ((self._step,), 0)
 
     def __enter__(self) -> "WatchedStep":
         return self

@@ -124,7 +124,8 @@ class KerasSubject(Subject):
         x, y, _ = keras.utils.unpack_x_y_sample_weight(batch.native)
         if change.ids is not None:
             leaves, place = keras.tree.flatten(x), _place_of_ids(x)
-            leaves[place] = ops.convert_to_tensor(change.ids, leaves[place].dtype)
+            dtype = ops.convert_to_tensor(leaves[place]).dtype  # JAX narrows numpy's int64
+            leaves[place] = ops.convert_to_tensor(change.ids, dtype)
             x = keras.tree.pack_sequence_as(x, leaves)
         values = self._backend.values()
         if change.from_start or change.steps:

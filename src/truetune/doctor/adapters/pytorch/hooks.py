@@ -19,6 +19,9 @@ from truetune.doctor.adapters.pytorch.sandbox import experimenting, tensors_of
 from truetune.doctor.checks.updates import PATIENCE, cut_off
 from truetune.doctor.session import Watch
 
+untraced = torch._disable_dynamo
+"""Keeps a hook out of compiled code. `torch.compiler.disable` would import the compiler now."""
+
 
 def is_foreign(module: torch.nn.Module) -> bool:
     """Keras' layers are modules too, and have an adapter of their own."""
@@ -105,6 +108,7 @@ class Hooks:
                 self._look()  # it may be a teacher, with the student yet to come
                 self._passed_over.update(map(id, parts))
 
+    @untraced
     def _tell(self, event: Callable[..., None], *details: Any) -> None:
         if self.recorder and not experimenting():
             with self._watch.shield():
@@ -176,6 +180,7 @@ class Hooks:
 
         return iterate
 
+    @untraced
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if updates_under_way() > 1:
             return None
@@ -190,6 +195,7 @@ class Hooks:
 
         return args[:1], kwargs | {"closure": watched}
 
+    @untraced
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if updates_under_way() <= 1:
             self._tell(Recorder.after_update, optimizer)
