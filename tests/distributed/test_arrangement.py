@@ -12,6 +12,7 @@ import truetune
 from training_kit import check, chosen
 from truetune.engine.memory import bytes_of
 from truetune.engine.mesh import tensor_parallel
+from truetune.engine.mesh.meeting import Seat
 from truetune.engine.mesh.shelf import Shelf, layers_of
 from truetune.engine.objectives import NextToken
 from truetune.options import Options
@@ -81,3 +82,17 @@ def test_yaml_takes_on_and_off_as_they_are_written(tmp_path):
 def test_refusals_name_the_way_past(llama, options, said):
     with pytest.raises(truetune.UsageError, match=said):
         check(llama, device="cpu", **options)
+
+
+@pytest.mark.parametrize(
+    ("variable", "text"),
+    [("RANK", "2"), ("WORLD_SIZE", ""), ("MASTER_PORT", "port"), ("LOCAL_WORLD_SIZE", "0")],
+)
+def test_a_launchers_bad_variable_is_named(monkeypatch, variable, text):
+    good = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    for name, value in good.items():
+        monkeypatch.setenv(name, value)
+    assert Seat.given() == Seat(1, 2, 0, 1)
+    monkeypatch.setenv(variable, text)
+    with pytest.raises(truetune.UsageError, match=f"^{variable} is '{text}'"):
+        Seat.given()

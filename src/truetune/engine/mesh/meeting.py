@@ -9,6 +9,8 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
+from truetune.findings import UsageError
+
 PATIENCE = timedelta(minutes=30)
 """For the other processes to start, and for the slowest to have loaded its weights."""
 
@@ -29,14 +31,26 @@ class Seat:
         env = os.environ
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
             return None
-        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-        seat = cls(int(env["RANK"]), int(env["WORLD_SIZE"]), *local)
-        return seat if seat.world > 1 else None
+        if (world := _number("WORLD_SIZE", 0)) <= 1:
+            return None
+        _number("MASTER_PORT", 1, 2**16 - 1)
+        rank, local_rank = (_number(name, 0, world - 1) for name in ("RANK", "LOCAL_RANK"))
+        return cls(rank, world, local_rank, _number("LOCAL_WORLD_SIZE", 1, world))
 
     def store(self) -> dist.Store:
         if self.store_file:
             return dist.FileStore(self.store_file, self.world)
         return launchers_store(hosting=False)
+
+
+def _number(variable: str, least: int, most: int = 2**20) -> int:
+    text = os.environ.get(variable, str(least))
+    if not (text.strip().isdecimal() and least <= int(text) <= most):
+        raise UsageError(
+            f"{variable} is {text!r} in the environment, and must be a number from {least} to "
+            f"{most}. Correct it, or unset RANK to run without a launcher."
+        )
+    return int(text)
 
 
 @dataclass(frozen=True)
