@@ -11,8 +11,6 @@ if HAS_JAX := all(map(find_spec, ("jax", "torchax", "optax"))):
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
-    # On few cores, virtual devices can deadlock when one program's collectives overlap the next's.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 @pytest.fixture(scope="module", autouse=True)
