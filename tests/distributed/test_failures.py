@@ -113,9 +113,16 @@ def test_no_rank_outlives_a_killed_loop(llama, tmp_path):
 
     job = JOB | {"out": tmp_path / "run", "devices": 2, "observer": Killing(1, myself)}
     assert status(forked(lambda: truetune.train(llama, UNEVEN, **job))) == -signal.SIGKILL
-    ranks = [psutil.Process(int(pid)) for pid in (tmp_path / "ranks").read_text().split()]
+    ranks = [int(pid) for pid in (tmp_path / "ranks").read_text().split()]
     assert len(ranks) == 2
     deadline = time.monotonic() + 60
-    while ranks and time.monotonic() < deadline:  # an orphan stays a zombie where nobody reaps it
-        ranks = [r for r in psutil.wait_procs(ranks, 0.2)[1] if r.status() != psutil.STATUS_ZOMBIE]
-    assert not ranks
+    while any(map(is_alive, ranks)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_alive(pid):
+    try:  # an orphan stays a zombie where nobody reaps it
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

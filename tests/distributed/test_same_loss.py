@@ -71,7 +71,7 @@ def test_ten_steps_match_one_process(
 ):
     wanted = alone(method)
     small = tree.Size(100, 100)  # so that ranks get unequal numbers of micro-batches
-    monkeypatch.setattr(fast, "cut", lambda branches, _, enough: tree.cut(branches, small, enough))
+    monkeypatch.setattr(fast, "cut", lambda branches, _, *rest: tree.cut(branches, small, *rest))
     together = run(model, tmp_path, **settings(method), **layout)
     assert_same(together, wanted)
     assert chosen(together, "engine") == "fast"
