@@ -82,6 +82,22 @@ def test_a_wrong_accelerator_is_dropped_and_the_tree_kept(llama, monkeypatch, pr
     assert "folded LoRA" in report.findings[0].message
 
 
+@pytest.mark.parametrize(("later_noise", "engine"), [(0.02, "fast"), (0.0, "plain")])
+def test_one_quiet_sample_of_noise_does_not_cost_the_fast_path(
+    llama, monkeypatch, later_noise, engine
+):
+    """The fast path is off by 0.045 of each loss, which 3 times the later samples' noise covers."""
+    noises = iter([0, later_noise, later_noise])
+
+    def skew(measured, layout, rows, reading):
+        is_fast = reading == "chosen" and isinstance(layout._path, fast.FastPath)
+        share = next(noises) if reading == "plain-otherwise" else 0.045 * is_fast
+        return replace(measured, losses=measured.losses * (1 + share))
+
+    after(monkeypatch, one_device.OneDevice, "measure", skew)
+    assert chosen(check(llama, precision="fp16"), "engine") == engine
+
+
 def test_a_recurrent_layer_that_the_survey_missed_is_caught_by_numbers(tmp_path, monkeypatch):
     after(monkeypatch, subject, "survey", lambda found, *_: replace(found, obstacle=""))
     assert chosen(check(tiny.save(tmp_path, "qwen3_5_text")), "engine") == "plain"

@@ -1,7 +1,7 @@
 """The second stage of proof: a path is taken only if it is exact on the user's rows."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from truetune.progress import Choice
 from truetune.training.journal import Journal
 
 SHORTEST = 12
+NOISE_SAMPLES = 3
 
 
 class NotFinite(Exception):
@@ -48,15 +49,21 @@ def proof_rows(rows: Sequence[Row], length: int, special_ids: list[int], pools: 
     ]
 
 
-@dataclass(frozen=True)
 class _Reference:
-    layout: Layout
-    rows: list[Row]
-    true: Measurement
-    allowed: Gap
+    def __init__(self, layout: Layout, rows: list[Row]) -> None:
+        self.layout, self.rows = layout, rows
+        self.true = true = layout.measure(rows, "plain", gradients=True)
+        if not all(np.isfinite(values).all() for values in (true.losses, *true.gradients.values())):
+            raise NotFinite("gradient" if np.isfinite(true.losses).all() else "loss")
+        self._noises = self._noise_samples()
+        self._allowed = agreement.tolerance(layout.rounding, next(self._noises, None))
 
-    def gap(self, other: Measurement) -> Gap:
-        return Gap.between(other.losses, other.gradients, self.true.losses, self.true.gradients)
+    def _noise_samples(self) -> Iterator[Gap]:
+        """Of the unmodified model: on the rows, then on the rows less a token, and less two."""
+        for count in range(0 if self.layout.rounding == "fp32" else NOISE_SAMPLES):
+            rows = [_without(row, slice(1, 1 + count)) for row in self.rows]
+            true = self.layout.measure(rows, "plain", gradients=True) if count else self.true
+            yield _gap(self.layout.measure(rows, "plain-otherwise", gradients=True), true)
 
     def objection(self, route: Route) -> tuple[Finding | None, Gap]:
         """Takes the route, and says what is wrong with it."""
@@ -65,19 +72,25 @@ class _Reference:
         except Unfit as error:
             return _objection("fast-path-unfit", f"it cannot run this model ({error})"), Gap(np.inf)
         measured = self.layout.measure(self.rows, "chosen", gradients=True)
-        gap, allowed = self.gap(measured), self.allowed
-        if (leak := self._leak(measured)) > allowed.loss:
+        gap, leak = _gap(measured, self.true), self._leak(measured)
+        # One sample now and then understates the noise, and a sound route would be lost.
+        while (objection := self._verdict(gap, leak)) and (noise := next(self._noises, None)):
+            old, new = self._allowed, agreement.tolerance(self.layout.rounding, noise)
+            self._allowed = Gap(*map(max, astuple(old)[:3], astuple(new)[:3]))
+        return objection, gap
+
+    def _verdict(self, gap: Gap, leak: float) -> Finding | None:
+        allowed = self._allowed
+        if leak > allowed.loss:
             why = f"tokens that a target should not see move its loss by {leak:.2g}"
-            return _objection("attention-leak", why, moved=leak, allowed=allowed.loss), gap
+            return _objection("attention-leak", why, moved=leak, allowed=allowed.loss)
         if gap.loss > allowed.loss:
             why = f"a target's loss differs from the unmodified model's by {gap.loss:.2g}"
-            return _objection("loss-mismatch", why, gap=gap.loss, allowed=allowed.loss), gap
+            return _objection("loss-mismatch", why, gap=gap.loss, allowed=allowed.loss)
         if gap.gradient > allowed.gradient or gap.tensor > allowed.tensor:
             why = f"the gradient of {gap.worst} is off by {gap.tensor:.0%}"
-            return _objection(
-                "gradient-mismatch", why, gap=gap.gradient, allowed=allowed.gradient
-            ), gap
-        return None, gap
+            return _objection("gradient-mismatch", why, gap=gap.gradient, allowed=allowed.gradient)
+        return None
 
     def _leak(self, measured: Measurement) -> float:
         """Changes the end of the row that a tree would hold first. Only its own end may move."""
@@ -91,6 +104,14 @@ class _Reference:
         )
         changed = self.layout.measure(rows, "chosen", gradients=False).losses
         return agreement.loss_gap(changed[unseen], measured.losses[unseen])
+
+
+def _without(row: Row, part: slice) -> Row:
+    return replace(row, ids=np.delete(row.ids, part), is_target=np.delete(row.is_target, part))
+
+
+def _gap(measured: Measurement, true: Measurement) -> Gap:
+    return Gap.between(measured.losses, measured.gradients, true.losses, true.gradients)
 
 
 def _objection(code: str, why: str, **evidence: float) -> Finding:
@@ -108,7 +129,7 @@ def choose_path(
     encoder: bool = False,
 ) -> None:
     with layout.perturbed():
-        reference = _reference(layout, rows)
+        reference = _Reference(layout, rows)
         fix = "Give --target-modules without them, or try --precision fp32."
         if silent := list(weights.check_gradients(reference.true.gradients, fix)):
             raise Stopped(*silent)
@@ -125,17 +146,6 @@ def choose_path(
     journal.proved("changing a row moves no other row's loss")
     journal.proved("the largest step fits in memory")
     journal.chose([choice, *layout.choices()])
-
-
-def _reference(layout: Layout, rows: list[Row]) -> _Reference:
-    true = layout.measure(rows, "plain", gradients=True)
-    if not all(np.isfinite(values).all() for values in (true.losses, *true.gradients.values())):
-        raise NotFinite("gradient" if np.isfinite(true.losses).all() else "loss")
-    reference = _Reference(layout, rows, true, agreement.tolerance(layout.rounding, None))
-    if layout.rounding == "fp32":
-        return reference
-    noise = reference.gap(layout.measure(rows, "plain-otherwise", gradients=True))
-    return replace(reference, allowed=agreement.tolerance(layout.rounding, noise))
 
 
 def _try_fast(
