@@ -13,6 +13,7 @@ from training_kit import check, chosen
 from truetune.engine.memory import bytes_of
 from truetune.engine.mesh import tensor_parallel
 from truetune.engine.mesh.meeting import Seat
+from truetune.engine.mesh.shards import Shards
 from truetune.engine.mesh.shelf import Shelf, layers_of
 from truetune.engine.objectives import NextToken
 from truetune.options import Options
@@ -51,6 +52,18 @@ def test_layers_stay_in_the_checkpoints_file_until_they_are_filled(tmp_path):
     shelf.fill(layers[1])
     assert torch.equal(layers[1].mlp.up_proj.weight, shelf.stored[layers[1].mlp.up_proj.weight])
     assert not layers[2].mlp.up_proj.weight.any()
+
+
+def test_a_sharded_rank_gives_back_what_it_frees(llama, monkeypatch):
+    def measure(self, *args, measure=Shards.measure):
+        large = torch.empty(2**30, dtype=torch.uint8)  # never touched
+        mapped = psutil.Process().memory_info().vms
+        del large
+        assert psutil.Process().memory_info().vms < mapped - 2**29
+        return measure(self, *args)
+
+    monkeypatch.setattr(Shards, "measure", measure)
+    assert check(llama, devices=2, shard="on", device="cpu").ok
 
 
 def test_a_wrong_split_is_found_before_training(llama, monkeypatch):

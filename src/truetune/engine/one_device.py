@@ -53,6 +53,7 @@ class OneDevice:
     """Also one rank of a mesh, whose layouts override the small private methods."""
 
     _tries_to_fit = TRIES_TO_FIT
+    _reuses_heap = True
 
     def __init__(self, name: str, needs: Needs, options: Options, machine: Machine) -> None:
         self.machine, self.precision = machine, machine.precision
@@ -68,7 +69,7 @@ class OneDevice:
             self._cleanup.enter_context(machine.capped(options.max_memory))
             torch.manual_seed(options.seed)
             self._subject: Subject = self._load(name, needs)
-            if machine.device.type == "cpu":
+            if machine.device.type == "cpu" and self._reuses_heap:
                 self._cleanup.enter_context(heap.reused())
             self._layers = self._subject.found.layers
             self._optimizer = self._new_optimizer(

@@ -1,7 +1,5 @@
 """Takes a model off the shelf a layer at a time, and leaves each device only its share."""
 
-import ctypes
-import platform
 from contextlib import ExitStack
 from typing import Any
 
@@ -23,8 +21,6 @@ from truetune.options import Options
 SPLIT_TOLERANCE = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1}
 """Of a split layer's output, relative to what the whole layer adds to its input."""
 
-M_MMAP_THRESHOLD = -3
-
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -36,9 +32,6 @@ def shard(
     if not (layers := layers_of(model)):
         raise UsageError("This model has no layers that can be sharded. Pass --shard off.")
     splitter = Splitter.of(model.config, grid.tensor) if grid.tensor.size() > 1 else None
-    if machine.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Gathered layers would fragment the heap, until it was larger than the whole model.
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**18)
     model.eval()
     calls = _calls(model, machine) if splitter else {}
     # Under autocast alone, the backward pass would keep a 16-bit copy of every layer.

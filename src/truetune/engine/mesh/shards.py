@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
 from truetune.data.rows import Row
-from truetune.engine import loading, memory, paths, suspects, trainable
+from truetune.engine import heap, loading, memory, paths, suspects, trainable
 from truetune.engine.fast import FastPath
 from truetune.engine.layout import Arrays, Route
 from truetune.engine.mesh.grid import most
@@ -46,6 +46,9 @@ class Shards(Replicas):
         subject = load_subject(name, needs, options, self.machine, room, shelf.reader)
         subject.found.groups = []  # LoRA folds only into whole weights that stay in place
         self._stock_class = type(loading.unwrapped(subject.model))
+        self._reuses_heap = not self._by_fsdp
+        if self.machine.device.type == "cpu":
+            self._cleanup.enter_context(heap.returned())
         self._spread, self._partly = shard(subject.model, shelf, options, self.machine, grid)
         return subject
 
