@@ -1,6 +1,7 @@
 """The command that reads a log, or describes a finding's code."""
 
 import json
+import os
 import re
 import sys
 from dataclasses import asdict
@@ -39,6 +40,8 @@ def explain(
         return
     if what is None and sys.stdin.isatty():
         raise UsageError("Give a log, a run's folder or a code; or give - and paste a log.")
+    if "numpy" not in sys.modules:  # starting its threads takes longer than most logs do
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     result = api.explain(sys.stdin.buffer if what in (None, "-") else what)
     if as_json:
         whole = {**findings_json(result.findings), "log": result.log, "remarks": result.remarks}
