@@ -1,7 +1,8 @@
-"""Time `truetune predict` beside transformers' batched `generate`, on the `intent` workload.
+"""Time `predict` and `eval` on the `intent` workload, and `chat`, beside transformers' `generate`.
 
-Both start from a run's folder and chat rows, and end with text. The peer merges the adapter into
-the base, and its figure is that of its best batch size.
+Both sides start from a run's folder and chat rows. The peer merges the adapter into the base, and
+its figure is that of its best batch size. For `eval` it also answers with the base model, as
+truetune does, but measures no losses.
 """
 
 import argparse
@@ -12,10 +13,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from timeit import repeat
+from typing import Any, TypeVar
 
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import truetune
 from benchmarks import workloads
@@ -24,7 +26,13 @@ from truetune.engine.machine import DTYPES
 from truetune.progress import Observer
 
 Chat = list[dict[str, str]]
+Result = TypeVar("Result")
 CAP = 16
+STORY = [
+    {"role": "system", "content": "You are a storyteller."},
+    {"role": "user", "content": "Write a long story about a dragon."},
+]
+STORY_CAP = 64
 TRAINING_STEPS, BATCH_SIZE = 8, 16
 
 
@@ -45,11 +53,34 @@ def ours(run: Path, precision: str, chats: list[Chat]) -> list[str]:
     return [row["answer"] for row in tuned.predict(chats, max_new_tokens=CAP)]
 
 
-def stock(run: Path, precision: str, chats: list[Chat], batch_size: int) -> list[str]:
-    folder = run / "model"
+def our_scores(run: Path, precision: str, chats: list[Chat]) -> dict[str, Any]:
+    settings = {"observer": Observer(), "device": "cpu", "precision": precision}
+    return truetune.evaluate(run, chats, max_new_tokens=CAP, **settings)
+
+
+def merged(run: Path, precision: str) -> Any:
+    model = AutoPeftModelForCausalLM.from_pretrained(run / "model", dtype=DTYPES[precision])
+    return model.merge_and_unload()
+
+
+def chat_speeds(run: Path, precision: str) -> tuple[float, float]:
+    """Our tokens a second and the peer's, in the best of three answers, with both loaded."""
+    tuned = truetune.load(run, observer=Observer(), device="cpu", precision=precision)
+    inputs = tuned.tokenizer.apply_chat_template(
+        STORY, add_generation_prompt=True, return_tensors="pt"
+    )
+    chat = partial(tuned.chat, STORY, max_new_tokens=STORY_CAP)
+    count = max(1, len(tuned.tokenizer.encode(chat(), add_special_tokens=False)))
+    lengths = {"min_new_tokens": count, "max_new_tokens": count}
+    generate = partial(merged(run, precision).generate, **inputs, **lengths, do_sample=False)
+    forget = partial(tuned.chat, "Hi", max_new_tokens=1)  # or the story's prompt would be cached
+    own, peer = (count / min(repeat(work, forget, number=1, repeat=3)) for work in (chat, generate))
+    return own, peer
+
+
+def stock(run: Path, load: Callable[[], Any], chats: list[Chat], batch_size: int) -> list[str]:
+    folder, model = run / "model", load()
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    model = AutoPeftModelForCausalLM.from_pretrained(folder, dtype=DTYPES[precision])
-    model = model.merge_and_unload()
     stops = json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"]
     answers = []
     for at in range(0, len(chats), batch_size):
@@ -65,13 +96,12 @@ def stock(run: Path, precision: str, chats: list[Chat], batch_size: int) -> list
     return answers
 
 
-def timed(name: str, work: Callable[[], list[str]]) -> tuple[float, list[str]]:
-    """In processor time, which other programs disturb less than the clock's."""
-    clock, processor = time.perf_counter(), time.process_time()
-    answers = work()
-    clock, processor = time.perf_counter() - clock, time.process_time() - processor
-    print(f"{name}: {processor:.1f} s of processor time, {clock:.1f} s by the clock", flush=True)
-    return processor, answers
+def timed(name: str, work: Callable[[], Result]) -> tuple[float, Result]:
+    began = time.perf_counter()
+    result = work()
+    seconds = time.perf_counter() - began
+    print(f"{name}: {seconds:.1f} s", flush=True)
+    return seconds, result
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
@@ -86,16 +116,28 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
             settings = {"steps": TRAINING_STEPS, "batch_size": BATCH_SIZE, "eval": "none"}
             truetune.train(args.model, chats[:trained], out=run, device="cpu", **settings)
         ours(run, args.precision, prompts[:1])  # both sides' imports and files are then warm
-        seconds, answers = timed("truetune", partial(ours, run, args.precision, prompts))
-        best, expected = min(
-            timed(
-                f"generate, batches of {size}", partial(stock, run, args.precision, prompts, size)
-            )
+        predicting, answers = timed("predict", partial(ours, run, args.precision, prompts))
+        evaluating, scores = timed(
+            "eval", partial(our_scores, run, args.precision, chats[trained:])
+        )
+        peer = partial(stock, run, partial(merged, run, args.precision), prompts)
+        tuned, expected, size = min(
+            (*timed(f"generate, batches of {size}", partial(peer, size)), size)
             for size in args.batch_sizes
         )
+        load = partial(
+            AutoModelForCausalLM.from_pretrained, args.model, dtype=DTYPES[args.precision]
+        )
+        base, _ = timed("generate, with the base model", partial(stock, run, load, prompts, size))
+        print("chat: {:.1f} tokens/s, generate {:.1f}".format(*chat_speeds(run, args.precision)))
     same = sum(a == b for a, b in zip(answers, expected, strict=True))
-    print(f"{best / seconds:.1f}x the peer's best; {same} of {len(answers)} answers are the same")
-    return {"ratio": best / seconds, "same": same}
+    right = sum(a == chat[-1]["content"] for a, chat in zip(expected, chats[trained:], strict=True))
+    matches = scores["tuned"]["exact_match"], right / args.rows
+    print(f"predict: {tuned / predicting:.1f}x; {same} of {args.rows} answers are the same")
+    print(
+        "eval: {:.1f}x; exact match {:.0%} and {:.0%}".format((tuned + base) / evaluating, *matches)
+    )
+    return {"same": same, "matches": matches}
 
 
 if __name__ == "__main__":

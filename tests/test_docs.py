@@ -52,7 +52,6 @@ optimizer = torch.optim.AdamW(model.parameters())
 import itertools, sys
 sys.path.insert(0, {str(script_runs.SCRIPTS)!r})
 import jax, jax_instructions as job, keras, numpy, truetune
-jax.config.update("jax_cpu_enable_async_dispatch", False)
 model = keras.Sequential([keras.layers.Embedding(9, 4), keras.layers.Dense(9)])
 model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 ids = numpy.random.default_rng(0).integers(0, 9, (8, 7))

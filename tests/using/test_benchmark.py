@@ -7,5 +7,6 @@ def test_both_sides_of_the_benchmark_give_the_same_answers(llama, tmp_path, monk
     monkeypatch.setattr(predict, "TRAINING_STEPS", 2)
     monkeypatch.setattr(predict, "BATCH_SIZE", 2)
     monkeypatch.setattr(predict, "CAP", 3)
+    monkeypatch.setattr(predict, "STORY_CAP", 3)
     args = ["--model", llama, "--data", str(tmp_path), "--rows", "3", "--batch-sizes", "2"]
-    assert predict.main(args)["same"] == 3
+    assert predict.main(args) == {"same": 3, "matches": (0, 0)}

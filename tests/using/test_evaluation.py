@@ -9,6 +9,7 @@ import pytest
 import tiny
 from training_kit import SUMS, train
 from truetune import Stopped, UsageError
+from truetune.engine.generation import Answer
 from truetune.training.using.kit import Kit
 from using_kit import PETS, SYSTEM, Listener, chat_of, evaluate, stock_answers
 
@@ -30,6 +31,17 @@ def test_exact_match_is_that_of_stock_answers_under_the_shared_system_prompt(pet
     right = [answer == row["answer"] for answer, row in zip(said, rows, strict=True)]
     assert 0 < sum(right) < len(rows)
     assert evaluate(pets, iter(rows))["tuned"]["exact_match"] == sum(right) / len(rows)
+
+
+def test_scores_are_the_same_when_every_answer_is_generated(pets, monkeypatch):
+    pairs = [("1 woof", "dog"), ("2 miaow", "cab"), ("3 tweet", "bird"), ("4 woof", "do")]
+    turns = [[*chat_of(q), {"role": "assistant", "content": a}] for q, a in pairs]
+    rows = [*turns, turns[0] + turns[1] + turns[2], turns[3] + turns[0]]
+    calls = [{}, {"answer_pattern": "^(..)"}, {"max_new_tokens": 4}]
+    followed = [evaluate(pets, rows, **call) for call in calls]
+    monkeypatch.setattr(Answer, "follow", lambda *_: False)
+    assert followed == [evaluate(pets, rows, **call) for call in calls]
+    assert 0 < followed[0]["tuned"]["exact_match"] < 1
 
 
 def test_a_pattern_picks_what_is_compared(pets):

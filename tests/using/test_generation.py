@@ -7,12 +7,18 @@ import pytest
 import torch
 
 import tiny
-from engine_kit import CPU, chats
+from engine_kit import CPU, chats, subject
 from truetune.doctor.agreement import FLOORS, Gap
 from truetune.engine import predictor as predictors
+from truetune.engine.folding import Folding
 from truetune.engine.generation import Answer
 from truetune.engine.predictor import Predictor
-from truetune.training.using.proof import speed_up_answers, speed_up_losses, speed_up_turns
+from truetune.training.using.proof import (
+    speed_up_answers,
+    speed_up_layers,
+    speed_up_losses,
+    speed_up_turns,
+)
 
 STOPS = list(range(3, 30))
 """So many that a random model's answers end at different steps."""
@@ -53,6 +59,62 @@ def test_every_family_answers_as_stock_generate_does(family):
     assert predictor.turn_way == ("alone" if family in RECURRENT else "continued")
     predictor.generate(again := asked()[2:], predictor.turn_way)
     assert [a.tokens for a in again] == [a.tokens for a in answers[2:]]
+
+
+def adapted(family="llama"):
+    predictor = Predictor(subject(family)[0], CPU, STOPS)
+    predictor.make_ready(100)
+    return predictor
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "phi3"])
+@pytest.mark.parametrize("way", ["shared", "alone"])
+def test_a_folded_adapter_answers_as_stock_generate_does(family, way):
+    predictor = adapted(family)
+    speed_up_layers(predictor, asked())
+    assert predictor.folds
+    predictor.way = way
+    assert_stock_answers(predictor, asked())
+
+
+@pytest.mark.parametrize(
+    "change", [(Folding, "refresh", lambda _: None), (type(CPU), "free_memory", lambda _: 10**5)]
+)
+def test_a_folding_that_is_wrong_or_too_large_is_left_out(monkeypatch, change):
+    monkeypatch.setattr(*change)
+    predictor = adapted()
+    speed_up_layers(predictor, asked())
+    assert predictor.folds is False
+    assert_stock_answers(predictor, asked())
+
+
+def test_generating_in_bf16_leaves_onednn_as_it_was():
+    predictor = Predictor(tiny.model().bfloat16(), replace(CPU, precision="bf16"), [])
+    predictor.make_ready(100)
+    predictor.generate([answer := asked()[0]])
+    assert len(answer.tokens) == answer.cap and torch.backends.mkldnn.enabled
+
+
+@pytest.mark.parametrize("wrong_at", [None, 0, 2])
+@pytest.mark.parametrize("gives_up", [False, True])
+def test_guesses_along_a_true_answer_settle_it_as_generating_would(wrong_at, gives_up):
+    predictor, prompt = ready(stops=[]), chats(1)[0].ids
+    true = stock(predictor, Answer(prompt, 5))
+    assert true[-1] not in true[:-1]
+    predictor.stops = true[-1:]
+    if wrong_at is not None:
+        true[wrong_at] += 1
+    rows = [*chats(3, seed=1), Answer(prompt, 0).as_row(true)]
+    speed_up_losses(predictor, rows)
+    guesses = predictor.losses_and_guesses(rows)[1][-5:].tolist()
+    followed, generated = (
+        Answer(prompt, 9, lambda said: gives_up and said != true[: len(said)]) for _ in range(2)
+    )
+    predictor.generate([generated])
+    settled = followed.follow(guesses, true[:-1], predictor.stops)
+    assert settled == (gives_up or wrong_at is None)
+    assert followed.tokens == (generated.tokens if settled else [])
+    assert followed.stopped == (settled and generated.stopped)
 
 
 @pytest.mark.parametrize("way", ["shared", "padded", "alone", "continued"])
@@ -139,7 +201,7 @@ def test_an_interrupted_turn_leaves_nothing_stale():
     assert_stock_answers(predictor, asked()[:1])
 
 
-@pytest.mark.parametrize(("leak", "taken"), [(0, "shared FastPath"), (1, "alone PlainPath")])
+@pytest.mark.parametrize(("leak", "taken"), [(0, "shared _Guessing"), (1, "alone PlainPath")])
 def test_16_bits_are_allowed_the_models_own_noise_and_no_more(monkeypatch, leak, taken):
     monkeypatch.setitem(FLOORS, "bf16", Gap(1e-6))  # a real model's noise is about at the floor
     model = tiny.model(initializer_range=0.5, num_hidden_layers=4).bfloat16()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -144,6 +145,19 @@ def test_a_chat_reads_each_turn_once_until_the_caller_has_the_model(pets):
     assert tuned.model is not None
     assert tuned.chat([*history, *chat_of("2 miaow")]) == kept
     assert max(counts) > 2 * len(tuned.tokenizer.encode(new))
+
+
+def test_a_model_that_has_answered_can_be_changed_merged_and_saved(llama, tmp_path):
+    tuned = load(train(llama, tmp_path / "run"))
+    ask = partial(tuned.chat, SUMS[0]["prompt"], max_new_tokens=6)
+    answer = ask()
+    assert tuned._predictor.folds
+    with tuned.model.disable_adapter():
+        assert ask() != answer
+    assert ask() == answer
+    merged = tuned.model.merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    assert load_file(tmp_path / "merged" / "model.safetensors").keys() == merged.state_dict().keys()
 
 
 def test_a_system_prompt_that_is_given_wins(pets, tuned, prompts_given):

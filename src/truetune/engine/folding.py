@@ -96,6 +96,7 @@ class _Group(nn.Module):
                 view = kept[rows, :width].T if member.fan_in_fan_out else kept[rows, :width]
                 member.base_layer.weight.data = view.copy_(member.base_layer.weight)
         self.block = nn.Parameter(kept, requires_grad=False)
+        self.heights, self.a_side, self.bases = heights, a_side, tuple(bases)
         self.a_slots = [a_side[own] for own in _spans(ranks)]
         self.b_slots = [b_side[at] for at in zip(_spans(heights), _spans(ranks), strict=True)]
 
@@ -108,9 +109,16 @@ class _Group(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         flat = x.flatten(0, -2).to(self.block.dtype)
+        if self.packed is None and not torch.is_grad_enabled():
+            return self._inferred(flat)
         outputs: tuple[Tensor, ...]
         outputs = _FoldedProduct.apply(flat, self.block, self.packed, self.scaling, *self.factors)
         return outputs
+
+    def _inferred(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Without autograd's and the operator's overheads, which exceed one token's products."""
+        wide = torch.cat([x, product(x, self.a_side.T)], 1)
+        return product(wide, self.block[: sum(self.heights)].T).split_with_sizes(self.heights, 1)
 
 
 class _Member(StandIn):
@@ -165,4 +173,12 @@ class Folding:
             group.refresh()
 
     def tensors(self) -> list[Tensor]:
-        return [x for group in self._groups for x in (group.block, *group.a_slots, *group.b_slots)]
+        return [x for g in self._groups for x in (g.block, g.a_side, *g.a_slots, *g.b_slots)]
+
+    def undo(self) -> None:
+        """Gives each base weight memory of its own again, as saving it requires."""
+        self.stand_ins = {}
+        while self._groups:
+            group = self._groups.pop()
+            for base in () if group.packed else group.bases:
+                base.weight.data = base.weight.data.clone(memory_format=torch.contiguous_format)

@@ -1,6 +1,7 @@
 """Greedy answers: what every way of generating shares, and the way of stock transformers."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +39,26 @@ class Answer:
     def cut_off(self) -> bool:
         return not self.stopped and len(self.tokens) == self.cap
 
+    def add(self, token: int, stops: Sequence[int]) -> bool:
+        """Says whether the answer goes on."""
+        self.tokens.append(token)
+        self.stopped = token in stops
+        ended = self.stopped or (self.enough is not None and self.enough(self.tokens))
+        return not ended and len(self.tokens) < self.cap
+
+    def follow(self, guesses: Sequence[int], true: list[int], stops: Sequence[int]) -> bool:
+        """Takes the likeliest tokens along a true answer, and says whether that ended this one.
+
+        They are the greedy answer's own up to and including the first that is not the true one.
+        """
+        for at, guess in enumerate(guesses):
+            if not self.add(guess, stops):
+                return True
+            if true[at : at + 1] != [guess]:
+                break
+        self.tokens = []
+        return False
+
     def as_row(self, targets: list[int]) -> Row:
         ids = np.concatenate([self.prompt, np.array(targets, np.int32)])
         return Row(ids, np.arange(len(ids)) >= len(self.prompt))
@@ -50,12 +71,8 @@ def extend(answers: Sequence[Answer], logits: Tensor, stops: Sequence[int]) -> l
     losses = logits.logsumexp(-1) - logits.gather(1, tokens[:, None])[:, 0]
     going = []
     for answer, token, loss in zip(answers, tokens.tolist(), losses.tolist(), strict=True):
-        answer.tokens.append(token)
         answer.losses.append(loss)
-        answer.stopped = token in stops
-        ended = answer.stopped or not np.isfinite(loss)
-        ended = ended or (answer.enough is not None and answer.enough(answer.tokens))
-        going.append(not ended and len(answer.tokens) < answer.cap)
+        going.append(answer.add(token, stops) and math.isfinite(loss))
     return going
 
 

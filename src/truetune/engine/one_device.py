@@ -26,6 +26,7 @@ from truetune.engine import (
     widening,
 )
 from truetune.engine.fast import Accelerators, FastPath
+from truetune.engine.folding import Folding
 from truetune.engine.layout import Arrays, Measurement, Movement, Outcome, Reading, Route, Unfit
 from truetune.engine.lean_optimizer import LeanOptimizer
 from truetune.engine.machine import Machine
@@ -118,7 +119,8 @@ class OneDevice:
         return choices
 
     def fast_routes(self, workload: Workload) -> Iterator[Route]:
-        for using in routes.quick_to_start(self._model, self._subject.found, self.machine):
+        found = self._subject.found
+        for using in routes.quick_to_start(Folding(self._model, found.groups), found, self.machine):
             yield Route(using.name, partial(self._take_fast, using, workload))
 
     def tuned_routes(self, workload: Workload) -> Iterator[Route]:
@@ -278,6 +280,7 @@ class OneDevice:
         """The model as it is, to generate with."""
         self._path.release()
         predictor = Predictor(self._subject.model, self.machine, stop_token_ids)
+        predictor.keep_stock()
         try:
             yield predictor
         finally:

@@ -10,19 +10,21 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from truetune.data.rows import Row
 from truetune.data.sharing import walk
 from truetune.engine import loading, memory, routes
 from truetune.engine.classification import Classifier
 from truetune.engine.fast import FastPath
+from truetune.engine.folding import Folding
 from truetune.engine.generation import Answer, Continuing, generate_padded
 from truetune.engine.machine import Machine
 from truetune.engine.objectives import NextToken, Objective
 from truetune.engine.overrides import attention_named, swapped
-from truetune.engine.paths import Path
+from truetune.engine.paths import Losses, Path
 from truetune.engine.plain import PlainPath
-from truetune.engine.products import onednn_stand_ins, uses_onednn
+from truetune.engine.products import lone_tokens_without_onednn, onednn_stand_ins, uses_onednn
 from truetune.engine.shared_generation import generate_shared
 from truetune.engine.survey import Survey, survey
 from truetune.engine.widening import widened
@@ -38,8 +40,23 @@ Progress = Callable[[int], None]
 MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}
 MOST_PROMPT_TOKENS = {"cpu": 8192, "mps": 8192, "cuda": 32768}
 """That a batch computes beyond its first prompt."""
-CACHE_SHARE = 0.4
+CACHE_SHARE, FOLDING_SHARE = 0.4, 0.5
 """Of the free memory."""
+
+
+class _Guessing(FastPath):
+    """Also notes the likeliest token at each target."""
+
+    guesses: list[Tensor]
+
+    def losses(self, rows: Sequence[Row], weight: Tensor | None) -> Losses:
+        self.guesses = []
+        return super().losses(rows, weight)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = super()._logits(hidden)
+        self.guesses.append(logits.max(-1).indices)
+        return logits
 
 
 class Predictor:
@@ -57,6 +74,9 @@ class Predictor:
         self.way: Way | None = None
         self.turn_way: Way | None = None
         """For one answer after another, as in a chat."""
+        self.folds: bool | None = None
+        """Whether answers are computed with the adapter folded into the base."""
+        self._folding: Folding | None = None
         self._continuing = Continuing()
         self._found, self._longest = Survey(objective or NextToken()), 0
         self.path = self.plain_path()
@@ -120,14 +140,34 @@ class Predictor:
         finally:
             self._found = usual
 
+    @property
+    def folding(self) -> Folding:
+        if self._folding is None:
+            # A CPU's weights are mapped from their file, and folding copies them.
+            needed = memory.bytes_of(p for p in self._stock.parameters() if p.is_cpu)
+            fits = needed < FOLDING_SHARE * self.machine.free_memory()
+            self._folding = Folding(self._stock, self._found.groups if fits else [])
+        return self._folding
+
+    @property
+    def may_fold(self) -> bool:
+        """bitsandbytes reads a packed weight for one token without unpacking it."""
+        return not getattr(self._stock, "is_quantized", False) and bool(self.folding.stand_ins)
+
+    def keep_stock(self) -> None:
+        """For a model that others also use, and may change or save."""
+        if self._folding:
+            self._folding.undo()
+        self.folds, self._folding, self.path = False, Folding(self._stock, []), self.plain_path()
+
     def plain_path(self) -> Path:
         return PlainPath(self._stock, self._found, self.machine)
 
     def fast_paths(self) -> Iterator[Path]:
         if not self.attends_only:
             return
-        for using in routes.quick_to_start(self._stock, self._found, self.machine):
-            path = FastPath(self._stock, self._found, self.machine, using)
+        for using in routes.quick_to_start(self.folding, self._found, self.machine):
+            path = _Guessing(self._stock, self._found, self.machine, using)
             path.plan = memory.Plan(self._most_nodes)
             yield path
 
@@ -141,13 +181,27 @@ class Predictor:
         with loading.quiet():
             return (path or self.path).losses(rows, None).in_row_order()
 
+    def losses_and_guesses(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray | None]:
+        """The fast path also gives the likeliest token at each target."""
+        with loading.quiet():
+            losses = self.path.losses(rows, None)
+        if not isinstance(self.path, _Guessing):
+            return losses.in_row_order(), None
+        guesses = replace(losses, values=torch.cat(self.path.guesses))
+        return losses.in_row_order(), guesses.in_row_order().astype(int)
+
+    def losses_as_answering(self, rows: Sequence[Row]) -> np.ndarray:
+        """The plain path's, through the layers that answers take."""
+        with self._inferring():
+            return self.losses(rows, self.plain_path())
+
     def generate(
         self, answers: Sequence[Answer], way: Way | None = None, heard: Progress | None = None
     ) -> None:
         """Fills the answers in."""
         way = way or self.way or "alone"
         special: dict[Way, Generate] = {"shared": generate_shared, "continued": self._continuing}
-        with self._inferring():
+        with self._inferring(), lone_tokens_without_onednn(self._stock, self.machine):
             for batch in self._batches(answers, way):
                 self._fitted(special.get(way, generate_padded), batch)
                 if heard:
@@ -186,6 +240,9 @@ class Predictor:
     def _inferring(self) -> Iterator[None]:
         onednn = uses_onednn(self.machine.device, self.machine.dtype)
         quicker = onednn_stand_ins(self._stock) if onednn else {}
+        if self.folds:
+            self.folding.refresh()
+            quicker |= self.folding.stand_ins
         with torch.no_grad(), loading.quiet(), self.machine.autocast(), swapped(quicker):
             yield
 
@@ -224,7 +281,7 @@ class Predictor:
 
     def let_go(self) -> None:
         self._cleanup.close()
-        del self.model, self.path, self._continuing
+        del self.model, self.path, self._continuing, self._folding
 
     def close(self) -> None:
         """Makes room for another model."""

@@ -2,12 +2,15 @@
 
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from truetune.engine.machine import Machine
 from truetune.engine.overrides import Place, StandIn, place_of
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
@@ -29,6 +32,21 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if dense and uses_onednn(a.device, a.dtype) and a.numel() and not torch.compiler.is_compiling():
         return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
     return a @ b
+
+
+@contextmanager
+def lone_tokens_without_onednn(model: Any, machine: Machine) -> Iterator[None]:
+    """For one bf16 token, oneDNN's set-up costs more than torch's own product with a vector."""
+    usual = torch.backends.mkldnn.enabled
+
+    def choose(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+        torch.backends.mkldnn.enabled = usual and args[0].numel() > 1
+
+    with ExitStack() as undo:
+        if _HAS_ONEDNN and machine.device.type == "cpu" and machine.precision == "bf16":
+            undo.callback(setattr, torch.backends.mkldnn, "enabled", usual)
+            undo.enter_context(model.get_input_embeddings().register_forward_pre_hook(choose))
+        yield
 
 
 class _Linear(torch.autograd.Function):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
 from truetune.engine import cpu_attention, flash
 from truetune.engine.fast import Accelerators, FastPath
@@ -18,14 +17,13 @@ FEWEST_STEPS_TO_TUNE = 16
 FEWEST_WEIGHTS_TO_COMPILE = 50_000_000
 
 
-def quick_to_start(model: Any, found: Survey, machine: Machine) -> Iterator[Accelerators]:
+def quick_to_start(folding: Folding, found: Survey, machine: Machine) -> Iterator[Accelerators]:
     """What costs no set-up time; then nothing but the tree."""
     has_flash = (
         found.attention_is_plain
         and len(found.head_dims) == 1
         and flash.supports(machine.device, machine.dtype, max(found.head_dims))
     )
-    folding = Folding(model, found.groups)
     onednn = found.attention_is_plain and cpu_attention.supports(machine.device)
     best = Accelerators(has_flash, onednn, folding if folding.stand_ins else None)
     one_less = replace(best, folding=None), replace(best, flash=False, onednn=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -83,12 +84,17 @@ def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
 
         return module.register_forward_hook(note)
 
+    # An adapted layer counts as one.
+    parts = {
+        part for m in model.modules() if isinstance(m, LoraLayer) for part in [*m.modules()][1:]
+    }
+    kinds = nn.Linear | Conv1D | LoraLayer | GradientCheckpointingLayer
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             if module is head:
                 found.head = name
                 hooks.enter_context(head.register_forward_hook(put_ramp))
-            elif isinstance(module, nn.Linear | Conv1D | GradientCheckpointingLayer):
+            elif isinstance(module, kinds) and module not in parts:
                 hooks.enter_context(watch(name, module))
         before = _random_state(ids.device)
         logits = model(input_ids=ids, use_cache=False).logits.flatten()

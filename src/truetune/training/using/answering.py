@@ -31,18 +31,21 @@ class Question:
     prompt: np.ndarray
     reference: list[int]
     """Without its stop token."""
+    targets: slice
+    """Its place among all the rows' targets; none, if it was tokenised anew."""
 
 
 def questions(
     rows: Sequence[Row], stops: Sequence[int], trained_whole: ChatFormat | None
 ) -> list[Question]:
     """Each run of targets is an answer, unless whole chats in this format were targets."""
-    found = []
+    found, at = [], 0
     for row in rows if trained_whole is None else _by_answer(rows, trained_whole):
         edges = np.flatnonzero(np.diff(row.is_target[1:], prepend=False, append=False)) + 1
         for start, end in edges.reshape(-1, 2):
             said = row.ids[start : end - (row.ids[end - 1] in stops)]
-            found.append(Question(row.number, row.ids[:start], said.tolist()))
+            targets = slice(at, at := at + end - start) if trained_whole is None else slice(0)
+            found.append(Question(row.number, row.ids[:start], said.tolist(), targets))
     return found
 
 
@@ -89,6 +92,8 @@ def answer(
         each.cap = max(1, min(each.cap, context - len(each.prompt)))
     longest = max(len(each.prompt) + each.cap for each in answers)
     predictor.make_ready(2 ** longest.bit_length() if next_turn else longest)  # a chat grows
+    if predictor.folds is None:
+        proof.speed_up_layers(predictor, answers)
     if next_turn and predictor.turn_way is None:
         proof.speed_up_turns(predictor, answers[0])
     if predictor.way is None and len(answers) > 1:

@@ -25,7 +25,8 @@ from truetune.training.using.proof import speed_up_losses
 from truetune.training.using.scores import Marker, Pattern, class_scores, compiled
 
 Scores = dict[str, Any]
-Test = Callable[[Predictor], Scores]
+AnswerTest = Callable[[Predictor, np.ndarray | None], Scores]
+"""Is given the likeliest token at each of the rows' targets, where that is known."""
 
 
 def evaluate(
@@ -41,12 +42,14 @@ def evaluate(
     rows = _held_out(kit) if data is None else _read(kit, data, journal)
     if limit is not None:
         rows = _sample(rows, COUNT.take("--limit", limit), kit.options.seed)
-    tests: list[Test] = [partial(_classes if kit.labels else _loss, kit, rows)]
-    if kit.options.task == "chat":
-        tests += _answer_tests(kit, rows, pattern, max_new_tokens, journal)
+    chats = kit.options.task == "chat"
+    test = _answer_test(kit, rows, pattern, max_new_tokens, journal) if chats else None
 
     def scores(predictor: Predictor) -> Scores:
-        return {name: score for test in tests for name, score in test(predictor).items()}
+        if kit.labels:
+            return _classes(kit, rows, predictor)
+        losses, guesses = _loss(kit, rows, predictor)
+        return losses | (test(predictor, guesses) if test else {})
 
     with closing(kit.tuned()) as predictor:
         tuned, vocab_size = scores(predictor), predictor.vocab_size
@@ -91,14 +94,14 @@ def _sample(rows: list[Row], count: int, seed: int) -> list[Row]:
     return [row for row in rows if row.number in chosen]
 
 
-def _loss(kit: Kit, rows: list[Row], predictor: Predictor) -> Scores:
+def _loss(kit: Kit, rows: list[Row], predictor: Predictor) -> tuple[Scores, np.ndarray | None]:
     kit.observer.stage("Measuring the loss")
     predictor.make_ready(max(len(row.ids) for row in rows))
     speed_up_losses(predictor, rows)
-    losses = predictor.losses(rows)
+    losses, guesses = predictor.losses_and_guesses(rows)
     answering.require_finite(predictor, losses)
     count = len({row.number for row in rows})
-    return {"rows": count, "targets": len(losses), "loss": float(losses.mean())}
+    return {"rows": count, "targets": len(losses), "loss": float(losses.mean())}, guesses
 
 
 def _classes(kit: Kit, rows: list[Row], predictor: Predictor) -> Scores:
@@ -111,12 +114,12 @@ def _classes(kit: Kit, rows: list[Row], predictor: Predictor) -> Scores:
     return {"rows": len(rows), "loss": loss, **scores}
 
 
-def _answer_tests(
+def _answer_test(
     kit: Kit, rows: list[Row], pattern: Pattern | None, max_new_tokens: int | None, journal: Journal
-) -> list[Test]:
+) -> AnswerTest | None:
     whole = kit.prompter.form if kit.options.train_on == "all" else None
     if not (questions := answering.questions(rows, kit.stops, whole)):
-        return []
+        return None
     text = partial(answering.decoded, kit.vocabulary)
     references = [text(each.prompt, each.reference) for each in questions]
     marker = Marker(references, kit.reader, kit.run.record.get("labels", []), pattern)
@@ -129,16 +132,23 @@ def _answer_tests(
     def is_lost(index: int, tokens: list[int]) -> bool:
         return marker.is_lost(index, text(questions[index].prompt, tokens))
 
-    def test(predictor: Predictor) -> Scores:
-        kit.observer.stage(f"Generating {len(questions):,} answers")
+    def test(predictor: Predictor, guesses: np.ndarray | None) -> Scores:
         answers = [Answer(q.prompt, cap, partial(is_lost, at)) for at, q in enumerate(questions)]
-        heard = answering.progress(kit.observer, len(answers))
-        answering.answer(predictor, answers, kit.vocabulary.context, heard=heard)
+        left = [
+            each
+            for each, q in zip(answers, questions, strict=True)
+            if guesses is None
+            or not each.follow(guesses[q.targets].tolist(), q.reference, kit.stops)
+        ]
+        if left:
+            kit.observer.stage(f"Generating {len(left):,} of {len(answers):,} answers")
+            heard = answering.progress(kit.observer, len(left))
+            answering.answer(predictor, left, kit.vocabulary.context, heard=heard)
         texts = [text(each.prompt, each.said) for each in answers]
         scores = marker.scores(texts, [each.stopped for each in answers])
         return scores | {"cut_off": sum(each.cut_off for each in answers)}
 
-    return [test]
+    return test
 
 
 def _unmatched(count: int, answers: int) -> Finding:

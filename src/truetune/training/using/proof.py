@@ -26,6 +26,17 @@ def speed_up_losses(predictor: Predictor, rows: Sequence[Row]) -> None:
     predictor.path = next(sound, predictor.plain_path())
 
 
+def speed_up_layers(predictor: Predictor, answers: Sequence[Answer]) -> None:
+    def trial(length: int) -> Trial:
+        short = proof_rows(
+            [each.as_row([0]) for each in (answers[0], answers[-1])], length, [], False
+        )
+        return predictor.losses_as_answering(short), partial(_true_losses, predictor, short)
+
+    predictor.folds = predictor.may_fold
+    predictor.folds = predictor.folds and _agrees(predictor, trial)
+
+
 def speed_up_answers(predictor: Predictor, answers: Sequence[Answer]) -> None:
     predictor.way = _first_sound(predictor, predictor.quicker_ways(), answers)
 

@@ -45,6 +45,8 @@ class Tuned:
     @property
     def model(self) -> Any:
         """The peft or transformers model. Its own `generate` stops on the run's stop tokens."""
+        if not self._lent:
+            self._predictor.keep_stock()
         self._lent = True
         return self._predictor.model
 
