@@ -161,3 +161,10 @@ def test_the_model_is_called_at_its_root_where_a_wrapper_would_hook():
     model.register_forward_pre_hook(lambda *_: calls.append("root"))
     path_step(fast_path(model, found), chats())
     assert calls == ["root"]
+
+
+def test_the_plain_path_does_not_pad_many_short_rows_to_one_long_one():
+    path = PlainPath(*subject(), CPU)
+    rows = [row(range(3, 3 + length)) for length in (5, 100, 6, 98, 5, 7)]
+    assert list(path._micro_batches(rows)) == [[1, 3], [5, 2, 0, 4]]
+    assert_same_step(path_step(path, rows), true_step(path.model, rows))

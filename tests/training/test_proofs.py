@@ -98,6 +98,22 @@ def test_one_quiet_sample_of_noise_does_not_cost_the_fast_path(
     assert chosen(check(llama, precision="fp16"), "engine") == engine
 
 
+def test_a_model_on_the_plain_path_gets_quicker_layers_that_are_proved(tmp_path, monkeypatch):
+    model = tiny.save(tmp_path / "model", "qwen3_5_text")
+    quick, stock = (train(model, tmp_path / engine, engine=engine) for engine in ("auto", "plain"))
+    assert (chosen(quick, "engine"), "folded LoRA" in chosen(quick, "accelerators")) == (
+        "plain",
+        True,
+    )
+    assert [m.loss for m in quick.metrics] == pytest.approx(
+        [m.loss for m in stock.metrics], abs=1e-4
+    )
+    monkeypatch.setattr(folding.Folding, "refresh", lambda self: None)
+    refused = check(model)
+    assert "folded LoRA" in refused.findings[-1].message
+    assert all("accelerators" not in {c.name for c in each.choices} for each in (stock, refused))
+
+
 def test_a_recurrent_layer_that_the_survey_missed_is_caught_by_numbers(tmp_path, monkeypatch):
     after(monkeypatch, subject, "survey", lambda found, *_: replace(found, obstacle=""))
     assert chosen(check(tiny.save(tmp_path, "qwen3_5_text")), "engine") == "plain"

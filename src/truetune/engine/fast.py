@@ -22,9 +22,9 @@ from truetune.engine.head import (
     cross_entropy_in_cache,
 )
 from truetune.engine.machine import Machine
-from truetune.engine.overrides import attention_named, forwards, swapped
+from truetune.engine.overrides import attention_named, forwards
 from truetune.engine.paths import Losses, Path, Workload, filler_row
-from truetune.engine.products import onednn_stand_ins, uses_onednn
+from truetune.engine.stand_ins import StandIns
 from truetune.engine.survey import Survey
 from truetune.engine.trainable import trained
 from truetune.engine.tree import UNLIMITED, Indices, Size, cut
@@ -77,10 +77,7 @@ class FastPath(Path):
         self._graphs: graphs.Graphs | None = None
         self._arrangement, self._most_reread = using.arrangement(longest=2), UNLIMITED
         self._trained = list(trained(model).values())
-        self._stand_ins = (
-            onednn_stand_ins(model) if uses_onednn(machine.device, machine.dtype) else {}
-        )
-        self._stand_ins |= using.folding.stand_ins if using.folding else {}
+        self._stand_ins = StandIns(model, machine, using.folding)
 
     def losses(self, rows: Sequence[Row], weight: Tensor | None) -> Losses:
         if (longest := max((len(row.ids) for row in rows), default=0)) > self._arrangement.longest:
@@ -131,9 +128,6 @@ class FastPath(Path):
 
     def release(self) -> None:
         self._graphs = None
-
-    def tensors(self) -> list[Tensor]:
-        return self.using.folding.tensors() if self.using.folding else []
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[Sequence[Branch], Size]]:
         limit = self.shapes[-1] if self.shapes else Size(self.plan.tokens, reread=self._most_reread)
@@ -200,8 +194,6 @@ class FastPath(Path):
 
     @contextmanager
     def _installed(self, compiled: bool) -> Iterator[None]:
-        if self.using.folding:
-            self.using.folding.refresh()
         runs = layers.layer_forwards(
             self.layers,
             compiling=compiled,
@@ -211,7 +203,7 @@ class FastPath(Path):
         limits = layers.compiler_limits() if compiled else nullcontext()
         with (
             attention_named(self.model, attention.NAME),
-            swapped(self._stand_ins),
+            self._stand_ins.installed(),
             forwards(runs),
             limits,
         ):

@@ -82,7 +82,7 @@ class Layout(Protocol):
     def fast_routes(self, workload: Workload) -> Iterator[Route]: ...
 
     def tuned_routes(self, workload: Workload) -> Iterator[Route]:
-        """Quicker forms of the fast route in use."""
+        """Quicker forms of the route in use."""
 
     def plain_route(self, workload: Workload) -> Route: ...
 

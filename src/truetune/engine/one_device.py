@@ -4,7 +4,7 @@ import gc
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,10 @@ from truetune.engine.machine import Machine
 from truetune.engine.optimizer import AdamW, Optimizer
 from truetune.engine.overrides import attention_named
 from truetune.engine.paths import Losses, Workload
-from truetune.engine.plain import PlainPath
+from truetune.engine.plain import PlainPath, QuickerPlainPath
 from truetune.engine.predictor import Predictor
 from truetune.engine.samples import projections, samples
+from truetune.engine.stand_ins import StandIns
 from truetune.engine.subject import Needs, Subject, load_subject
 from truetune.findings import Stopped
 from truetune.options import Options
@@ -119,23 +120,34 @@ class OneDevice:
         return choices
 
     def fast_routes(self, workload: Workload) -> Iterator[Route]:
-        found = self._subject.found
-        for using in routes.quick_to_start(Folding(self._model, found.groups), found, self.machine):
-            yield Route(using.name, partial(self._take_fast, using, workload))
+        for using in routes.quick_to_start(self._folding, self._subject.found, self.machine):
+            yield self._fast_route(using, workload)
 
     def tuned_routes(self, workload: Workload) -> Iterator[Route]:
-        assert isinstance(self._path, FastPath)
-        for using in routes.tuned(self._path, workload):
-            yield Route(using.name, partial(self._take_fast, using, workload))
+        if isinstance(self._path, FastPath):
+            for using in routes.tuned(self._path, workload):
+                yield self._fast_route(using, workload)
+        elif (stand_ins := StandIns(self._model, self.machine, self._folding)).name:
+            path = partial(QuickerPlainPath, stand_ins=stand_ins)
+            yield Route(stand_ins.name, partial(self._try, path, workload, optional=True))
 
     def plain_route(self, workload: Workload) -> Route:
         return Route("the plain path", lambda: self._take(self._plain, workload))
 
-    def _take_fast(self, using: Accelerators, workload: Workload) -> None:
+    @cached_property
+    def _folding(self) -> Folding:
+        return Folding(self._model, self._subject.found.groups)
+
+    def _fast_route(self, using: Accelerators, workload: Workload) -> Route:
+        path = partial(FastPath, using=using)
+        return Route(using.name, partial(self._try, path, workload, optional=using.graphed))
+
+    def _try(self, path: Callable[..., paths.Path], workload: Workload, optional: bool) -> None:
+        """A path that is `optional` only speeds up one that is known to fit."""
         try:
-            self._take(FastPath(self._model, self._subject.found, self.machine, using), workload)
+            self._take(path(self._model, self._subject.found, self.machine), workload)
         except Stopped:
-            if not using.graphed:
+            if not optional:
                 raise
             raise Unfit("it needs more memory than there is") from None
         except Exception as error:  # an unforeseen model or card can fail in any way
@@ -313,9 +325,10 @@ class OneDevice:
     def close(self) -> None:
         if "_path" in vars(self):
             self._path.release()
-            held = *self._model.parameters(), *self._optimizer.tensors(), *self._path.tensors()
-            memory.empty(held)
-        for name in ("_subject", "_optimizer", "_plain", "_path"):
+            memory.empty([*self._model.parameters(), *self._optimizer.tensors()])
+        if "_folding" in vars(self):
+            memory.empty(self._folding.tensors())
+        for name in ("_subject", "_optimizer", "_plain", "_path", "_folding"):
             vars(self).pop(name, None)
         self._cleanup.close()
         self._free()

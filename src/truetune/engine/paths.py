@@ -71,10 +71,6 @@ class Path(ABC):
     def release(self) -> None:  # noqa: B027
         """Gives back any memory that is held between steps."""
 
-    def tensors(self) -> list[Tensor]:
-        """Those that it keeps beside the model's."""
-        return []
-
     def _costs(self, state_bytes: int, *, token: float, head: float, scores: float = 0) -> Costs:
         """Measures what the layers keep at two lengths: the slope is a token's share."""
         self.plan = Plan(tokens=1024)

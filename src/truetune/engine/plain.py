@@ -13,14 +13,19 @@ from torch import Tensor
 from truetune.data.rows import Row
 from truetune.engine import memory
 from truetune.engine.layers import layer_forwards
+from truetune.engine.machine import Machine
 from truetune.engine.objectives import Batch
 from truetune.engine.overrides import forwards
 from truetune.engine.paths import Losses, Path, Workload, filler_row
+from truetune.engine.stand_ins import StandIns
+from truetune.engine.survey import Survey
 from truetune.engine.tree import Indices
 from truetune.progress import Choice
 
 # Larger micro-batches are no faster, and only add padding.
 ENOUGH_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 16384}
+PASS_OVERHEAD = 1 / 4
+"""What a micro-batch costs beyond its tokens, as a share of those."""
 SHARE_OF_TRIED = 0.8
 
 
@@ -69,10 +74,13 @@ class PlainPath(Path):
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[list[int]]:
         live = [index for index, row in enumerate(rows) if len(row.target_positions)]
         live.sort(key=lambda index: -len(rows[index].ids))
+        overhead = PASS_OVERHEAD * ENOUGH_TOKENS[self.machine.device.type]
         while live:
-            count = (
-                1 if self.found.row_by_row else max(1, self.plan.tokens // len(rows[live[0]].ids))
-            )
+            count = 1 if self.found.row_by_row else self.plan.tokens // len(rows[live[0]].ids)
+            lengths = np.array([len(rows[index].ids) for index in live[: max(1, count)]])
+            # The padding that is spared if the rows from each one on have a pass of their own.
+            spared = (lengths[0] - lengths) * np.arange(len(lengths), 0, -1)
+            count = int(spared.argmax()) if spared.max() > overhead else len(lengths)
             yield live[:count]
             del live[:count]
 
@@ -96,3 +104,22 @@ class PlainPath(Path):
 
     def _forward_only(self, tokens: int) -> object:
         return self._call(self.found.objective.batch(self.model, [filler_row(tokens - 1)]))
+
+
+class QuickerPlainPath(PlainPath):
+    """For a model that cannot take the fast path: the same rows, through quicker linear layers."""
+
+    def __init__(self, model: Any, found: Survey, machine: Machine, stand_ins: StandIns) -> None:
+        super().__init__(model, found, machine)
+        self._stand_ins = stand_ins
+
+    def losses(self, rows: Sequence[Row], weight: Tensor | None) -> Losses:
+        with self._stand_ins.installed():
+            return super().losses(rows, weight)
+
+    def choices(self) -> list[Choice]:
+        return [Choice("accelerators", self._stand_ins.name, "those that apply to padded rows")]
+
+    def _forward_only(self, tokens: int) -> object:
+        with self._stand_ins.installed():
+            return super()._forward_only(tokens)

@@ -21,11 +21,12 @@ from truetune.engine.folding import Folding
 from truetune.engine.generation import Answer, Continuing, generate_padded
 from truetune.engine.machine import Machine
 from truetune.engine.objectives import NextToken, Objective
-from truetune.engine.overrides import attention_named, swapped
+from truetune.engine.overrides import attention_named
 from truetune.engine.paths import Losses, Path
 from truetune.engine.plain import PlainPath
-from truetune.engine.products import lone_tokens_without_onednn, onednn_stand_ins, uses_onednn
+from truetune.engine.products import lone_tokens_without_onednn
 from truetune.engine.shared_generation import generate_shared
+from truetune.engine.stand_ins import StandIns
 from truetune.engine.survey import Survey, survey
 from truetune.engine.widening import widened
 from truetune.findings import UsageError
@@ -238,12 +239,8 @@ class Predictor:
 
     @contextmanager
     def _inferring(self) -> Iterator[None]:
-        onednn = uses_onednn(self.machine.device, self.machine.dtype)
-        quicker = onednn_stand_ins(self._stock) if onednn else {}
-        if self.folds:
-            self.folding.refresh()
-            quicker |= self.folding.stand_ins
-        with torch.no_grad(), loading.quiet(), self.machine.autocast(), swapped(quicker):
+        stand_ins = StandIns(self._stock, self.machine, self.folding if self.folds else None)
+        with torch.no_grad(), loading.quiet(), self.machine.autocast(), stand_ins.installed():
             yield
 
     def _batches(self, answers: Sequence[Answer], way: Way) -> Iterator[list[Answer]]:

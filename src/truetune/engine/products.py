@@ -37,14 +37,15 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 @contextmanager
 def lone_tokens_without_onednn(model: Any, machine: Machine) -> Iterator[None]:
     """For one bf16 token, oneDNN's set-up costs more than torch's own product with a vector."""
-    usual = torch.backends.mkldnn.enabled
+    backend: Any = torch.backends.mkldnn
+    usual = backend.enabled
 
     def choose(_: nn.Module, args: tuple[Tensor, ...]) -> None:
-        torch.backends.mkldnn.enabled = usual and args[0].numel() > 1
+        backend.enabled = usual and args[0].numel() > 1
 
     with ExitStack() as undo:
         if _HAS_ONEDNN and machine.device.type == "cpu" and machine.precision == "bf16":
-            undo.callback(setattr, torch.backends.mkldnn, "enabled", usual)
+            undo.callback(setattr, backend, "enabled", usual)
             undo.enter_context(model.get_input_embeddings().register_forward_pre_hook(choose))
         yield
 

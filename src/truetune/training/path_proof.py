@@ -17,6 +17,7 @@ from truetune.training.journal import Journal
 
 SHORTEST = 12
 NOISE_SAMPLES = 3
+PassedOver = list[tuple[Route, Finding]]
 
 
 class NotFinite(Exception):
@@ -141,28 +142,52 @@ def choose_path(
         else:
             choice = _try_fast(reference, workload, options, journal)
         if choice.value == "plain":
-            _prove_plain(reference, workload)
+            proved = _prove_plain(reference, workload)
+            if options.engine == "auto":
+                _tune(reference, proved, list(layout.tuned_routes(workload)), [], journal)
     journal.proved(f"each of the {len(reference.true.gradients):,} trained tensors gets a gradient")
     journal.proved("changing a row moves no other row's loss")
     journal.proved("the largest step fits in memory")
     journal.chose([choice, *layout.choices()])
 
 
+def _first_sound(
+    reference: _Reference, routes: Iterable[Route], passed_over: PassedOver
+) -> tuple[Route, Gap] | None:
+    for route in routes:
+        objection, gap = reference.objection(route)
+        if objection is None:
+            return route, gap
+        passed_over.append((route, objection))
+    return None
+
+
+def _tune(
+    reference: _Reference,
+    proved: tuple[Route, Gap],
+    tuned: list[Route],
+    passed_over: PassedOver,
+    journal: Journal,
+) -> Gap:
+    """Takes the first sound one of the `tuned` routes, or else stays with the `proved` one."""
+    better = _first_sound(reference, tuned, passed_over)
+    if tuned and better is None:
+        proved[0].take()
+    fix = "Nothing is wrong with the run: it is only slower."
+    journal.record(
+        replace(why, severity="note", message=f"Not using {route.name}: {why.message}.", fix=fix)
+        for route, why in passed_over
+    )
+    return (better or proved)[1]
+
+
 def _try_fast(
     reference: _Reference, workload: Workload, options: Options, journal: Journal
 ) -> Choice:
-    layout, passed_over = reference.layout, []
-
-    def first_sound(routes: Iterable[Route]) -> tuple[Route, Gap] | None:
-        for route in routes:
-            objection, gap = reference.objection(route)
-            if objection is None:
-                return route, gap
-            passed_over.append((route, objection))
-        return None
-
-    proved = None if layout.obstacle else first_sound(layout.fast_routes(workload))
-    if proved is None:
+    layout = reference.layout
+    passed_over: PassedOver = []
+    routes = () if layout.obstacle else layout.fast_routes(workload)
+    if (proved := _first_sound(reference, routes, passed_over)) is None:
         last = passed_over[-1][1] if passed_over else _objection("fast-path-unfit", layout.obstacle)
         message = f"The fast path is not exact for this model: {last.message}."
         if options.engine == "fast":
@@ -173,15 +198,7 @@ def _try_fast(
 
     if tuned := list(layout.tuned_routes(workload)):
         journal.observer.stage("Compiling and capturing the step")
-        if (better := first_sound(tuned)) is None:
-            proved[0].take()
-        proved = better or proved
-    fix = "Nothing is wrong with the run: it is only slower."
-    journal.record(
-        replace(why, severity="note", message=f"Not using {route.name}: {why.message}.", fix=fix)
-        for route, why in passed_over
-    )
-    gap = proved[1]
+    gap = _tune(reference, proved, tuned, passed_over, journal)
     journal.proved(
         f"the fast path matches the unmodified model: each target's loss within {gap.loss:.1g}, "
         f"the gradient within {gap.gradient:.1g}"
@@ -189,8 +206,10 @@ def _try_fast(
     return Choice("engine", "fast", "it gives the plain path's loss and gradient on these rows")
 
 
-def _prove_plain(reference: _Reference, workload: Workload) -> None:
-    if objection := reference.objection(reference.layout.plain_route(workload))[0]:
+def _prove_plain(reference: _Reference, workload: Workload) -> tuple[Route, Gap]:
+    objection, gap = reference.objection(route := reference.layout.plain_route(workload))
+    if objection:
         message = f"This model cannot be trained to predict the next token: {objection.message}."
         fix = "Use a causal (decoder) model, or try --precision fp32."
         raise Stopped(replace(objection, message=message, fix=fix))
+    return route, gap
