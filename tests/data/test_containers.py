@@ -39,6 +39,7 @@ SAME = {
     "lines.txt": LINES,
     "untidy.JSONL": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
     "numbers.jsonl": LINES.replace('"1.50"', "1.50"),
+    "key-twice.jsonl": LINES.replace('"NA"', '"NA", "answer": "NA", "p": NaN, "p": NaN'),
     "zipped.jsonl.gz": gzip.compress(LINES.encode()),
     "array.json": json.dumps(ROWS),
     "array.jsonl": json.dumps(ROWS, indent=2),
@@ -59,6 +60,7 @@ SAME = {
     "capitals.csv": "QUESTION,Answer \n" + BODY,
     "titled.csv": "Our FAQ\nExported:,2024-01-02\n\n" + CSV,
     "gaps.csv": CSV.replace("Why?", ",\n\nWhy?") + ",\n",
+    "open-header.csv": "question,answer,,\n" + BODY,
     "joined.csv": CSV.replace("Why?", "question,answer\nWhy?"),
     "joined-excel.csv": CSV.replace("Why?", '\ufeff"Question","Answer"\nWhy?'),
     "spaced.csv": CSV.replace(",answer", ", answer").replace('",', '", ').replace("?,", "?, "),
@@ -110,6 +112,26 @@ def test_a_workbook_keeps_excels_rounding_and_not_its_codes(tmp_path, read):
     *sound, spoiled = read(path)
     assert [answer for _, answer in pairs(sound)] == ["0.13", "3", "-007", "a\nb"]
     assert isinstance(spoiled, BadRow) and "#N/A" in str(spoiled)
+
+
+def test_a_workbook_keeps_currencies_and_units(tmp_path, read):
+    cells = {
+        "$1,234.50": (1234.5, '"$"#,##0.00'),
+        "-$5": (-5, r'"$"#,##0_);[Red]\("$"#,##0\)'),
+        "$19.90": (19.9, r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'),
+        "19.90 €": (19.9, r"#,##0.00\ [$€-407]"),
+        "CHF 3.00": (3, "[$CHF] 0.00"),
+        "£0.50": (0.5, "£0.00"),
+        "2.0 kg; net": (2, '0.0" kg; net"'),
+        "12345.6": (12345.6, "0.00E+00"),
+    }
+    book = openpyxl.Workbook()
+    book.active.append(["question", "answer"])
+    for value, style in cells.values():
+        book.active.append(["Q", value])
+        book.active.cell(book.active.max_row, 2).number_format = style
+    book.save(path := tmp_path / "prices.xlsx")
+    assert [answer for _, answer in pairs(read(path))] == list(cells)
 
 
 def test_sheets_and_keys_that_are_passed_over_are_named(tmp_path, write, prepared):
@@ -267,6 +289,23 @@ def test_bad_rows_are_all_counted_and_named_by_line(write, prepared):
 
 def test_an_unquoted_separator_is_not_taken_for_the_end_of_the_answer(write, read):
     assert "has 3 cells, not 2" in str(read(write("a.csv", CSV + "Who?,Me, I think\n"))[-1])
+
+
+def test_a_row_that_lacks_a_cell_is_not_shifted(write, read):
+    sound, short = read(write("a.csv", "question,answer,author\nWhy?,So,\nWho?,Ann\n"))
+    assert pairs([sound]) == [("Why?", "So")] and "has only 2 of 3 cells" in str(short)
+
+
+def test_a_key_with_two_values_is_refused(write, read):
+    row = '{"question": "Q", "answer": "A", "answer": "B"}'
+    problem = "has two values for the key 'answer' in one object"
+    for name in ("a.jsonl", "a.txt"):
+        found = read(write(name, f"{row}\n" * 5 + LINES))
+        assert list(map(str, found[:5])) == [problem] * 5 and pairs(found[5:]) == PAIRS
+    with pytest.raises(UsageError, match=f"a.json line 3 on {problem}"):
+        read(write("a.json", f"[\n{json.dumps(ROWS[0])},\n{row}\n]"))
+    (in_a_cell,) = read([{"messages": '[{"role": "user", "content": "Q", "content": "A"}]'}])
+    assert "two values for the key 'content'" in str(in_a_cell)
 
 
 def test_a_title_is_mentioned(write, prepared):

@@ -11,7 +11,7 @@ from zipfile import BadZipFile
 from truetune.data import json_files, tables
 from truetune.data.examples import Text
 from truetune.data.messages import is_conversation, without_gaps
-from truetune.data.records import Record, limited
+from truetune.data.records import Record, RepeatedKey, limited
 from truetune.findings import UsageError
 
 JSON = (".jsonl", ".json", ".ndjson")
@@ -81,7 +81,8 @@ def _open(path: Path, errors: str = "strict") -> TextIO:
 
 def _starts_with_an_object(path: Path) -> bool:
     with _open(path) as file:
-        return isinstance(next(json_files.json_lines(file), Record(1, None)).value, dict)
+        first = next(json_files.json_lines(file), Record(1, None))
+    return isinstance(first.value, dict | RepeatedKey)
 
 
 def _first_undecodable_line(path: Path) -> int:

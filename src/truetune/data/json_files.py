@@ -14,6 +14,7 @@ from truetune.data.records import (
     TOO_DEEP,
     TOO_LARGE,
     Record,
+    RepeatedKey,
     choose_part,
     limited,
     parse_json,
@@ -32,14 +33,16 @@ def is_json_lines(file: TextIO) -> bool:
     lines = [line for _ in range(50) if (line := file.readline(MAX_ROW_SIZE)).strip()][:5]
     if len(lines) < 2 or (lines[0].lstrip()[0] == "[" and not lines[0].endswith("\n")):
         return False
-    if not isinstance(_line(lines[0]), BadRow):
+    if _is_whole(lines[0]):
         return True
     # The first line is either a broken row or the start of a longer value.
     first = lines[0].strip()
     opens = first.startswith("[") or first.endswith(("[", "{"))
-    return not opens and any(
-        line[0] == "{" and not isinstance(_line(line), BadRow) for line in lines
-    )
+    return not opens and any(line[0] == "{" and _is_whole(line) for line in lines)
+
+
+def _is_whole(line: str) -> bool:
+    return type(_line(line)) is not BadRow  # a `RepeatedKey` is whole
 
 
 def json_lines(file: TextIO) -> Iterator[Record]:
@@ -79,6 +82,8 @@ def json_document(file: TextIO, name: str, key: str | None) -> Iterator[Record]:
         raise UsageError(
             f"{place} is not valid JSON ({error.msg}: column {error.colno})."
         ) from None
+    except RepeatedKey as problem:
+        raise UsageError(f"The JSON from {name} line {reader.line()} on {problem}.") from None
     except RecursionError:
         raise UsageError(f"{name} line {reader.line()} {TOO_DEEP}.") from None
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from truetune.data.examples import BadRow, Call, Message
 from truetune.data.names import normal
-from truetune.data.records import Written, check_limits, parse_json
+from truetune.data.records import RepeatedKey, Written, check_limits, parse_json
 
 MAX_MESSAGES = 2000
 _SPEAKERS = {
@@ -81,6 +81,8 @@ def structure(value: Any, what: str) -> Any:
         return value.tolist() if hasattr(value, "tolist") else value
     try:
         return parse_json(value) if value.strip() else None
+    except RepeatedKey:
+        raise
     except BadRow as problem:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             # As pandas writes a list into a CSV file. Python's parser takes much memory.

@@ -40,7 +40,20 @@ class Written(float):
         return number
 
 
-DECODER = json.JSONDecoder(parse_float=Written)
+class RepeatedKey(BadRow):
+    """The text is valid JSON, but does not say which of two values is meant."""
+
+
+def _one_value_a_key(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if value != fields[key] and value is not fields[key]:  # NaN is not equal to itself
+                raise RepeatedKey(f"has two values for the key {key!r:.60} in one object")
+    return fields
+
+
+DECODER = json.JSONDecoder(parse_float=Written, object_pairs_hook=_one_value_a_key)
 
 
 def parse_json(text: str) -> Any:

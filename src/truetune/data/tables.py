@@ -1,16 +1,14 @@
 """CSV, TSV and xlsx: grids of text cells, in which the header has to be found."""
 
 import csv
-import datetime
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from truetune.data.cells import displayed
 from truetune.data.examples import BadRow
 from truetune.data.names import KNOWN, normal
 from truetune.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, Title, choose_part, unread
@@ -89,7 +87,7 @@ def workbook(path: Path, name: str, sheet: str | None, wanted: set[str]) -> Iter
         def lines(title: str) -> Iterator[Line]:
             book[title].reset_dimensions()  # some programs write wrong ones
             for number, row in enumerate(book[title].iter_rows(), 1):
-                cells = [_displayed(cell) for cell in row]
+                cells = [displayed(cell) for cell in row]
                 if any(map(str.strip, cells)):
                     yield number, cells
 
@@ -104,30 +102,6 @@ def workbook(path: Path, name: str, sheet: str | None, wanted: set[str]) -> Iter
                 if cell in ERROR_CODES:  # it spoils the row only if its column is used
                     row[column] = BadRow(f"has a formula's error, {cell}, in {column!r}")
             yield Record(number, row)
-
-
-def _displayed(cell: Any) -> str:
-    """A cell as its writer saw it: 7 in the format 000 is 007."""
-    value = cell.value
-    if value is None:
-        return ""
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    if not isinstance(value, int | float):
-        # Excel writes a control character as its code, which openpyxl passes on.
-        text = re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), str(value))
-        return re.sub("\r\n?", "\n", text)
-    # What follows a semicolon is for other signs, and an underscore only leaves room.
-    style = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)(?:_.)?(?:;.*)?", cell.number_format)
-    if not style:
-        return f"{value:.15g}" if isinstance(value, float) else str(value)
-    commas, digits, decimals, percent = style.groups("")
-    width = len(digits) + (len(decimals) + 1 if decimals else 0)
-    number = Decimal(str(value)) * (100 if percent else 1)
-    with localcontext(rounding=ROUND_HALF_UP):
-        return f"{number:0{width + (value < 0)}{commas[1:2]}.{len(decimals)}f}{percent}"
 
 
 def _known(cells: Iterable[str], wanted: set[str]) -> int:
@@ -155,9 +129,13 @@ def _records(
         _check_header(header, f"{name} line {sample[at][0]}", wanted)
         yield from (Record(number, Title(" ".join(cells).strip())) for number, cells in sample[:at])
     width, names = len(header), [] if at is None else _folded(sample[at][1])
+    needed = max((n for n, name in enumerate(names, 1) if name), default=width)
     for number, cells in chain(sample[0 if at is None else at + 1 :], lines):
         if len(cells) > width and not ragged and _filled(cells[width:]):
             problem = f"has {len(cells)} cells, not {width}: quote a cell that holds the separator"
+            yield Record(number, BadRow(problem))
+        elif len(cells) < needed and not ragged:  # which cell it lacks cannot be told
+            problem = f"has only {len(cells)} of {width} cells: give an empty one its separator too"
             yield Record(number, BadRow(problem))
         elif not _repeats(names, cells, f"{name} line {number}"):
             padded = cells + [""] * (width - len(cells)) if ragged else cells
