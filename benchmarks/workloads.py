@@ -20,9 +20,13 @@ IGNORED = -100
 
 
 def load_tokenizer(model: str) -> Tokenizer:
-    if Path(model).is_dir():
-        return Tokenizer.from_file(str(Path(model, "tokenizer.json")))
-    return Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    name = "tokenizer.json"
+    tokenizer = Tokenizer.from_file(
+        str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
+    )
+    tokenizer.no_padding()  # some files ask for a fixed length
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def build(name: str, data: Path, tokenizer: Tokenizer) -> list[Row]:
