@@ -10,7 +10,8 @@ from typing import IO, TYPE_CHECKING, Any
 from truetune import collector
 from truetune.exporting.result import Export
 from truetune.findings import UsageError
-from truetune.options import MODEL, Options
+from truetune.kinds import MODEL
+from truetune.options import Options
 from truetune.progress import Explanation, Observer, Report, Run, ShownRow
 
 if TYPE_CHECKING:

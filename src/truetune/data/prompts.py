@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.data.class_texts import ClassTexts
+from truetune.data.columns import UnclearShape, recognise
 from truetune.data.dialect import ANSWER, SAID
 from truetune.data.drafts import Drafter
 from truetune.data.examples import BadRow, Chat, Example, Message, Text, Tokens
@@ -17,7 +18,7 @@ from truetune.data.names import normal
 from truetune.data.reading import Reader
 from truetune.data.records import Record
 from truetune.data.setup import Setup
-from truetune.data.shapes import Shape, UnclearShape, recognise
+from truetune.data.shapes import Shape
 from truetune.data.sources import Part, Source, open_source
 from truetune.data.tally import Tally
 from truetune.data.templated import is_prompt, is_templated

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
+from truetune.data.columns import UnclearShape, advice, by_values, recognise
 from truetune.data.examples import BadRow, Chat, Example, Message, Text
 from truetune.data.messages import is_conversation, is_missing
 from truetune.data.records import Record, Title, Unread
-from truetune.data.shapes import Fields, Shape, UnclearShape, advice, by_values, recognise
+from truetune.data.shapes import Fields, Shape
 from truetune.data.sources import Part, Source
 from truetune.findings import UsageError
 from truetune.options import Options

@@ -7,7 +7,7 @@ from typing import Self
 
 from truetune.exporting.destination import Destination
 from truetune.findings import UsageError
-from truetune.options import PATH
+from truetune.kinds import PATH
 
 DTYPES = {"merged": ("bf16", "f16", "f32"), "gguf": ("f16", "bf16", "f32", "q8_0", "q4_k_m")}
 SPELLINGS = {"fp16": "f16", "float16": "f16", "bfloat16": "bf16", "fp32": "f32", "float32": "f32"}
