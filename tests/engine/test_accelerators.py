@@ -25,7 +25,9 @@ from truetune.engine import graphs, layers, routes, shortcuts
 from truetune.engine.memory import Plan, kept_for_backward
 from truetune.engine.paths import Workload
 from truetune.engine.plain import PlainPath
-from truetune.engine.tree import Size
+from truetune.engine.tree import Size, Tree
+from truetune.training.path_proof import proof_rows
+from truetune.training.readiness import PROOF_ROW_LENGTH
 
 TRUNK, PADDED = "the trunk read once", "padded rows by SDPA"
 SHORTCUTS = [None, TRUNK, PADDED]
@@ -104,6 +106,13 @@ def test_a_shortcut_is_tried_first_where_it_pays(monkeypatch, family, rows, back
     assert [(t.shortcut, t.compiled) for t in tried] == [(chosen, True)] * bool(chosen) + without
 
 
+def test_a_trunk_is_not_read_apart_unless_every_row_has_it():
+    path, steps = fast_path(*subject(), flash=True), [chats(32, prompt=500)] * 20
+    for first, chosen in [([], TRUNK), ([[*steps[0], row([1, 2, 3])]], None)]:
+        workload = Workload(first + steps, 100, longest=600)
+        assert shortcuts.shortcut(workload, path.found, CPU) == chosen
+
+
 def test_flash_attention_keeps_no_gathered_keys():
     path = fast_path(*subject(), flash=True)
     size, weights = Size(32, targets=1, reread=0, branches=1), list(path.model.parameters())
@@ -150,6 +159,16 @@ def test_a_step_too_large_for_memory_is_replayed_in_parts(replaying, shortcut):
     path.prepare(Workload([step], 20, longest=90), budget=2**23, state_bytes=0)
     assert 1 < path.passes(step) < len(step)
     assert_same_step(path_step(path, step), true_step(path.model, step))
+
+
+@pytest.mark.parametrize("prompt", [20, 90, 180, 300, 700])
+@pytest.mark.parametrize("count", [5, 40])
+def test_the_proof_has_a_trunk_to_try(replaying, prompt, count):
+    step = [row([7] * prompt + [3 + n, 9], "." * (prompt + 1) + "T") for n in range(count)]
+    path = fast_path(*subject(), flash=True, graphed=True, shortcut=TRUNK)
+    path.prepare(Workload([step], 20, longest=prompt + 2), budget=2**30, state_bytes=0)
+    ((branches, _),) = path._micro_batches(proof_rows(step, PROOF_ROW_LENGTH["cuda"], [], False))
+    assert Tree.grow(branches).trunk >= 10
 
 
 @pytest.fixture

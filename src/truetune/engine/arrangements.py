@@ -13,6 +13,8 @@ from truetune.engine.blocks import Blocks
 from truetune.engine.graphs import ALIGNMENT
 from truetune.engine.tree import Indices, Size, Tree, growth
 
+PROOF_ROWS, LONGEST_PROOF_ROW = 3, 192
+
 
 @dataclass(frozen=True)
 class Arrangement:
@@ -29,8 +31,8 @@ class Arrangement:
 
     @property
     def least(self) -> Size:
-        """What a micro-batch must be able to hold: any one row, or a proof's few short ones."""
-        return Size(self.longest, self.longest, reread=1, branches=4)
+        """What a micro-batch must be able to hold: any one row."""
+        return Size(self.longest, self.longest, reread=1, branches=PROOF_ROWS)
 
     def growth(self, branches: Sequence[Branch]) -> Iterator[Size]:
         return growth(branches)
@@ -49,6 +51,16 @@ class Segmented(Arrangement):
     """A prefix tree, read by flash attention."""
 
     trunk_apart: bool = False
+
+    @property
+    def least(self) -> Size:
+        """Also a proof's rows together: cut apart, they would have no trunk to put on trial.
+
+        Nodes cost memory, so without that trunk they are left to the job's own steps.
+        """
+        tokens = max(self.longest, PROOF_ROWS * min(self.longest, LONGEST_PROOF_ROW))
+        nodes = tokens if self.trunk_apart else self.longest
+        return super().least._replace(nodes=nodes, targets=tokens)
 
     def growth(self, branches: Sequence[Branch]) -> Iterator[Size]:
         return growth(branches, self.trunk_apart)

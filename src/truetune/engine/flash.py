@@ -90,7 +90,9 @@ class _Attention(torch.autograd.Function):
             trunk_lse = _within(trunk[0], trunk_lse.T, -torch.inf).T
             lse = torch.logaddexp(lse, trunk_lse).contiguous()
             share = (trunk_lse - lse).exp().T[..., None]
-            out = (out + share * (_within(trunk[0], trunk_out).float() - out)).to(out.dtype)
+            joined = out + share * (_within(trunk[0], trunk_out).float() - out)
+            # torch 2.11's compiler drops the gradient of a result that a cast leaves as it is.
+            out = joined.to(out.dtype, copy=True)
         ctx.save_for_backward(out, lse, q, k, v, keys, *bounds)
         return out
 

@@ -22,9 +22,10 @@ def shortcut(workload: Workload, found: Survey, machine: Machine) -> Shortcut | 
     if found.narrowest_window <= workload.longest:
         return None
     tree = _total(workload, None)
-    if tree.reread - _total(workload, "the trunk read once").reread >= (
-        FEWEST_KEYS_SPARED * tree.nodes
-    ):
+    spared = tree.reread - _total(workload, "the trunk read once").reread
+    # The proof's rows are among these. If they began differently, they would have no trunk.
+    roots = {int(row.ids[0]) for rows in workload.steps for row in rows}
+    if len(roots) == 1 and spared >= FEWEST_KEYS_SPARED * tree.nodes:
         return "the trunk read once"
     if (
         workload.longest >= SHORTEST_PADDED_ROW
