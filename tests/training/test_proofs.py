@@ -114,6 +114,16 @@ def test_a_model_on_the_plain_path_gets_quicker_layers_that_are_proved(tmp_path,
     assert all("accelerators" not in {c.name for c in each.choices} for each in (stock, refused))
 
 
+def test_quicker_layers_leave_an_encoder_its_dropout(tmp_path):
+    model = tiny.save_encoder(tmp_path / "model")
+    rows = [{"text": f"Row {n}", "label": "xy"[n % 2]} for n in range(16)]
+    quick, stock = (train(model, tmp_path / way, rows, engine=way) for way in ("auto", "plain"))
+    assert "folded LoRA" in chosen(quick, "accelerators")
+    assert [m.loss for m in quick.metrics] == pytest.approx(
+        [m.loss for m in stock.metrics], abs=1e-4
+    )
+
+
 def test_a_recurrent_layer_that_the_survey_missed_is_caught_by_numbers(tmp_path, monkeypatch):
     after(monkeypatch, subject, "survey", lambda found, *_: replace(found, obstacle=""))
     assert chosen(check(tiny.save(tmp_path, "qwen3_5_text")), "engine") == "plain"

@@ -117,6 +117,12 @@ class QuickerPlainPath(PlainPath):
         with self._stand_ins.installed():
             return super().losses(rows, weight)
 
+    def prepare(self, workload: Workload, budget: int, state_bytes: int) -> None:
+        """Draws no random numbers, so that a seed's dropout is the plain path's."""
+        device = self.machine.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            super().prepare(workload, budget, state_bytes)
+
     def choices(self) -> list[Choice]:
         return [Choice("accelerators", self._stand_ins.name, "those that apply to padded rows")]
 
