@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -158,6 +159,19 @@ def test_a_model_that_has_answered_can_be_changed_merged_and_saved(llama, tmp_pa
     merged = tuned.model.merge_and_unload()
     merged.save_pretrained(tmp_path / "merged")
     assert load_file(tmp_path / "merged" / "model.safetensors").keys() == merged.state_dict().keys()
+
+
+def test_threads_that_share_a_model_get_their_own_answers(llama, tmp_path):
+    run, prompts = train(llama, tmp_path / "run"), [row["prompt"] for row in SUMS[:12]]
+    alone, shared = load(run), load(run)
+
+    def ask(tuned, prompt):
+        return tuned.chat(prompt, max_new_tokens=6), tuned.predict([prompt], max_new_tokens=6)
+
+    with ThreadPoolExecutor(4) as threads:
+        answers = list(threads.map(partial(ask, shared), prompts))
+    assert answers == [ask(alone, prompt) for prompt in prompts]
+    assert str(shared.model) == str(alone.model)
 
 
 def test_a_system_prompt_that_is_given_wins(pets, tuned, prompts_given):

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from itertools import chain, islice
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -37,17 +37,23 @@ class Tuned:
         self._chatting = False
         self._lent = False
         """The caller has the model and may change it, so nothing that it computed is kept."""
+        self._loaded: Predictor | None = None
+        self._turn = RLock()
+        """Answering swaps the model's layers, so a server's threads must take turns."""
 
-    @cached_property
+    @property
     def _predictor(self) -> Predictor:
-        return self._kit.tuned()
+        with self._turn:
+            self._loaded = self._loaded or self._kit.tuned()
+            return self._loaded
 
     @property
     def model(self) -> Any:
         """The peft or transformers model. Its own `generate` stops on the run's stop tokens."""
-        if not self._lent:
-            self._predictor.keep_stock()
-        self._lent = True
+        with self._turn:
+            if not self._lent:
+                self._predictor.keep_stock()
+            self._lent = True
         return self._predictor.model
 
     @property
@@ -104,8 +110,9 @@ class Tuned:
             return False
 
         reply = Answer(ids, cap, hear if on_text else None)
-        next_turn, self._chatting = self._chatting and not self._lent, True
-        answering.answer(self._predictor, [reply], vocabulary.context, next_turn=next_turn)
+        with self._turn:
+            next_turn, self._chatting = self._chatting and not self._lent, True
+            answering.answer(self._predictor, [reply], vocabulary.context, next_turn=next_turn)
         tell(text := answering.decoded(vocabulary, ids, reply.said))
         self._mention_cut_off(int(reply.cut_off), reply.cap)
         return text
@@ -166,14 +173,17 @@ class Tuned:
         self._mention_cut_off(cut_off, cap)
 
     def _classes(self, texts: list[np.ndarray]) -> Iterator[Prediction]:
-        for chances in np.exp(answering.classify(self._predictor, texts)):
+        with self._turn:
+            log_chances = answering.classify(self._predictor, texts)
+        for chances in np.exp(log_chances):
             by_label = dict(zip(self.labels, chances.tolist(), strict=True))
             yield {"label": self.labels[chances.argmax()], "probabilities": by_label}
 
     def _answers(self, prompts: list[np.ndarray], cap: int) -> Iterator[Prediction]:
         answers = [Answer(prompt, cap) for prompt in prompts]
         heard = answering.progress(self._kit.observer, len(answers))
-        answering.answer(self._predictor, answers, self._kit.vocabulary.context, heard=heard)
+        with self._turn:
+            answering.answer(self._predictor, answers, self._kit.vocabulary.context, heard=heard)
         for each in answers:
             reasoning, words = "", answering.decoded(self._kit.vocabulary, each.prompt, each.said)
             if self.converses:
