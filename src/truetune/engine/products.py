@@ -3,7 +3,8 @@
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from threading import RLock
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x
 # which comes to most of a gigabyte, and read these limits at their first product.
 for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_limit, "256")
+_ONEDNN_SWITCH = RLock()
+"""The switch is the process's, and two threads could leave it off."""
 
 
 def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
@@ -37,17 +40,20 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 @contextmanager
 def lone_tokens_without_onednn(model: Any, machine: Machine) -> Iterator[None]:
     """For one bf16 token, oneDNN's set-up costs more than torch's own product with a vector."""
+    if not (_HAS_ONEDNN and machine.device.type == "cpu" and machine.precision == "bf16"):
+        yield
+        return
     backend: Any = torch.backends.mkldnn
-    usual = backend.enabled
 
     def choose(_: nn.Module, args: tuple[Tensor, ...]) -> None:
         backend.enabled = usual and args[0].numel() > 1
 
-    with ExitStack() as undo:
-        if _HAS_ONEDNN and machine.device.type == "cpu" and machine.precision == "bf16":
-            undo.callback(setattr, backend, "enabled", usual)
-            undo.enter_context(model.get_input_embeddings().register_forward_pre_hook(choose))
-        yield
+    with _ONEDNN_SWITCH, model.get_input_embeddings().register_forward_pre_hook(choose):
+        usual = backend.enabled
+        try:
+            yield
+        finally:
+            backend.enabled = usual
 
 
 class _Linear(torch.autograd.Function):

@@ -12,6 +12,7 @@ from truetune.data.sharing import share_saved
 from truetune.data.vocabulary import is_encoder
 from truetune.doctor import curve
 from truetune.engine import loading, quantization, tpu
+from truetune.engine.arrangements import LONGEST_PROOF_ROW
 from truetune.engine.layout import Layout
 from truetune.engine.machine import choose_machine
 from truetune.engine.objectives import ClassLabel, NextToken, Objective
@@ -31,7 +32,7 @@ from truetune.training.schedule import Schedule, plan_schedule
 
 STEPS_LOOKED_AT = 200
 """The memory plan and the graphs' shapes are made from this many steps, and suit any other."""
-PROOF_ROW_LENGTH = {"cuda": 192, "mps": 64, "cpu": 32, "tpu": 32}
+PROOF_ROW_LENGTH = {"cuda": LONGEST_PROOF_ROW, "mps": 64, "cpu": 32, "tpu": 32}
 
 
 @dataclass

@@ -9,7 +9,8 @@ from typing import Any
 
 from truetune.config_file import ConfigFile
 from truetune.findings import UsageError
-from truetune.options import PATH, Options
+from truetune.kinds import PATH
+from truetune.options import Options
 from truetune.training.folder import CONFIG, holds_run
 
 FORMAT = 1

@@ -86,7 +86,7 @@ def plan_schedule(
         peak = settle("lr", encoder_lr(options.method, width), f"for {kind} of an encoder")
     else:
         rate = default_lr(options.method, steps, width)
-        peak = settle("lr", rate, f"for {kind} of {steps:,} steps")
+        peak = settle("lr", rate, f"for {kind} of {steps:,} step{'s' * (steps != 1)}")
     warmup = settle("warmup", min(100, round(0.05 * steps)), "5% of the steps, and at most 100")
     warmup = math.ceil(round(warmup * steps, 6)) if warmup < 1 else int(warmup)
     if warmup > steps:

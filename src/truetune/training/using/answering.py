@@ -14,7 +14,7 @@ from truetune.data.vocabulary import Vocabulary
 from truetune.engine.generation import Answer
 from truetune.engine.predictor import Predictor, Progress
 from truetune.findings import Finding, Stopped
-from truetune.options import COUNT
+from truetune.kinds import COUNT
 from truetune.progress import Observer
 from truetune.training.using import proof
 

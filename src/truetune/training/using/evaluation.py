@@ -16,7 +16,8 @@ from truetune.doctor.rows import TokenRows, check_overlap, check_rows, within
 from truetune.engine.generation import Answer
 from truetune.engine.predictor import Predictor
 from truetune.findings import Finding, UsageError
-from truetune.options import COUNT, flag
+from truetune.kinds import COUNT
+from truetune.options import flag
 from truetune.progress import Choice, Report
 from truetune.training.journal import Journal
 from truetune.training.using import answering, keepsakes
