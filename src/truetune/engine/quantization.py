@@ -19,7 +19,7 @@ def is_available() -> bool:
 
 def require(option: str) -> None:
     if not is_available():
-        raise UsageError(f"{option} needs bitsandbytes: pip install 'bitsandbytes>=0.51'.")
+        raise UsageError(f"{option} needs bitsandbytes: pip install 'truetune[quant]'")
 
 
 def of_checkpoint(config: Any) -> str | None:
