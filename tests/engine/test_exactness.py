@@ -64,10 +64,11 @@ def test_branches_that_share_little_attend_causally(window):
     assert_same_step(path_step(fast_path(model, found, onednn=False), rows), true)
 
 
+@pytest.mark.parametrize("head_dim", [16, 32])  # bf16 holds only the first one's scale
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_bf16_gradients_are_as_close_to_float32_as_plain_ones(method):
+def test_bf16_gradients_are_as_close_to_float32_as_plain_ones(method, head_dim):
     # Large weights make attention sharp, which is where rounded scores would show.
-    model, found = subject(method=method, hidden_size=64, initializer_range=0.25)
+    model, found = subject(method=method, hidden_size=64, head_dim=head_dim, initializer_range=0.25)
     machine, rows = Machine(torch.device("cpu"), "bf16"), chats(3, prompt=280, turn=30)
     for parameter in model.parameters():
         if not parameter.requires_grad:

@@ -87,7 +87,7 @@ def _by_blocks(
 ) -> Tensor:
     group, plain = q.shape[1] // k.shape[1], not (cap or dropout) and sinks is None
     if plain and tree.may_use_onednn and cpu_attention.supports(q.device):
-        return cpu_attention.attend(q, k, v, tree.within(window), scale)
+        return cpu_attention.attend(q, k, v, tree, scale, window)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, block: Block) -> Tensor:
         keys, seen = block.keys, block.seen().repeat(group, 1)

@@ -12,6 +12,26 @@ from torch import Tensor
 # A GPU wants few launches, and a CPU little masked-out work.
 QUERIES_ON_A_CPU, QUERIES_ELSEWHERE = 256, 1024
 SCORES_ON_A_CPU, FEWEST_QUERIES = 2**19, 64
+KEYS_IN_A_TILE = 2048
+GRANULE = 32
+"""oneDNN builds a kernel for each shape, so sizes are multiples of this where they can be."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block's queries with some of its keys, few enough for their scores to stay in cache.
+
+    The heads that share a key head count as more queries, side by side for each node.
+    """
+
+    queries: slice
+    keys: Tensor
+    seen: Tensor
+    """[the last keys, queries], as ones and zeros."""
+
+    @property
+    def masked(self) -> slice:
+        return slice(len(self.keys) - len(self.seen), None)
 
 
 @dataclass(frozen=True)
@@ -24,6 +44,15 @@ class Block:
 
     def seen(self) -> Tensor:
         return F.pad(~self.hidden, (len(self.keys) - self.hidden.shape[1], 0), value=True)
+
+    def tiles(self, group: int, dtype: torch.dtype) -> Iterator[Tile]:
+        queries = slice(group * self.queries.start, group * self.queries.stop)
+        seen = (~self.hidden).repeat_interleave(group, 0).T.contiguous().to(dtype)
+        unmasked = len(self.keys) - len(seen)
+        for start in range(0, len(self.keys), KEYS_IN_A_TILE):
+            stop = start + KEYS_IN_A_TILE
+            own = slice(max(0, start - unmasked), max(0, stop - unmasked))
+            yield Tile(queries, self.keys[start:stop], seen[own])
 
 
 @dataclass(frozen=True)
@@ -40,20 +69,26 @@ class Blocks:
     ends: Tensor
     positions: Tensor
     may_use_onednn: bool = True
-    _made: dict[tuple[int, bool], list[Any]] = field(default_factory=dict)
+    _made: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
 
     def within(self, window: int, chains: bool = False) -> list[Any]:
         """A `Block` for each run of queries or, if asked, a `Chain`. A window of 0 is none."""
         if (window, chains) not in self._made:
-            self._made[window, chains] = list(self._parts_from_the_end(window, chains))[::-1]
+            most = QUERIES_ELSEWHERE
+            if self.ends.is_cpu:
+                deepest = int(self.positions.max()) + 1
+                most = min(QUERIES_ON_A_CPU, max(FEWEST_QUERIES, SCORES_ON_A_CPU // deepest))
+            self._made[window, chains] = list(self._parts_from_the_end(window, most, chains))[::-1]
         return self._made[window, chains]
 
-    def _parts_from_the_end(self, window: int, chains: bool) -> Iterator[Block | Chain]:
+    def tiles(self, window: int, group: int, dtype: torch.dtype) -> list[Tile]:
+        if (kind := (window, group, dtype)) not in self._made:
+            blocks = self._parts_from_the_end(window, QUERIES_ON_A_CPU, chains=False)
+            self._made[kind] = [tile for block in blocks for tile in block.tiles(group, dtype)]
+        return self._made[kind]
+
+    def _parts_from_the_end(self, window: int, most: int, chains: bool) -> Iterator[Any]:
         """Later queries see more, so the memory that their masks free serves the rest."""
-        most = QUERIES_ELSEWHERE
-        if self.ends.is_cpu:
-            deepest = int(self.positions.max()) + 1
-            most = min(QUERIES_ON_A_CPU, max(FEWEST_QUERIES, SCORES_ON_A_CPU // deepest))
         # A run ends with a long branch, whose keys the next branch would have to mask out.
         cuts = (self.positions.diff() < -most // 3).nonzero()[:, 0] + 1
         for end, start in pairwise(reversed([0, *cuts.tolist(), len(self.ends)])):
@@ -61,7 +96,8 @@ class Blocks:
                 yield chain
                 continue
             count = -(-(end - start) // most)
-            edges = (start + (end - start) * n // count for n in range(count, -1, -1))
+            each = -(-(end - start) // (count * GRANULE)) * GRANULE
+            edges = (end, *reversed(range(start, end, each)))
             yield from (self._block(slice(first, last), window) for last, first in pairwise(edges))
 
     def _chain(self, start: int, end: int, window: int) -> Chain | None:
@@ -81,7 +117,6 @@ class Blocks:
         by_all = seen.all(0)
         by_some = seen.any(0) & ~by_all
         keys = torch.cat([keys[by_all], keys[by_some]])
-        # oneDNN builds a kernel for each shape, so there are few: 16 between two powers of two.
-        spare = -len(keys) % max(32, 2 ** len(keys).bit_length() // 32)
+        spare = -len(keys) % GRANULE
         hidden = F.pad(~seen[:, by_some], (0, spare), value=True)
         return Block(run, torch.cat([keys, keys[-1:].expand(spare)]), hidden)

@@ -1,17 +1,26 @@
 """Tree attention from oneDNN's products, which on AMD processors beat SDPA's several times over.
 
-Scores are float32 whatever the inputs are, as in a fused kernel. The backward pass works them out
-again, so nothing is kept but the queries, keys and values.
+As in a fused kernel, scores are float32 and never leave the product that makes them. oneDNN cannot
+end a product with exp, but it can with a sigmoid, and far below zero the two are the same float. So
+each query's scores get a bias that puts them there, which a softmax does not notice.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from truetune.engine.blocks import Block
+from truetune.engine.blocks import Blocks, Tile
 from truetune.engine.products import product, uses_onednn
+
+SMALL = 2.0**-24
+"""Up to here, a sigmoid is within float32's rounding of exp."""
+DEPTH = 60
+"""The furthest below zero that a query's highest score is put. exp underflows at 87."""
+Rows = tuple[int, slice]
+"""A key head, and some of its queries."""
 
 
 def supports(device: torch.device) -> bool:
@@ -19,69 +28,94 @@ def supports(device: torch.device) -> bool:
     return uses_onednn(device, torch.float32) and not torch.cpu._is_amx_tile_supported()
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, blocks: Sequence[Block], scale: float) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, tree: Blocks, scale: float, window: int) -> Tensor:
     """Takes and gives [nodes, heads, dim]."""
+    native = q.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    dtype, group = q.dtype if native else torch.float32, q.shape[1] // k.shape[1]
+    stacked = (q.to(dtype) * scale).unflatten(1, (-1, group))
+    inputs = (x.transpose(0, 1).to(dtype).contiguous() for x in (stacked, k, v))
     with torch.autocast("cpu", enabled=False):
-        out: Tensor = _Attention.apply(q, k, v, blocks, scale)
-    return out
+        out: Tensor = _Attention.apply(*inputs, tree.tiles(window, group, dtype))
+    return out.transpose(0, 1).flatten(1, 2).to(q.dtype)
 
 
-def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
-    """[key heads, nodes, the heads that share one, dim]. These are stacked as more queries."""
-    return x.unflatten(1, (key_heads, -1)).transpose(0, 1)
+class _Attention(torch.autograd.Function):
+    """Keys and values are [key heads, nodes, dim], and queries [key heads, nodes, group, dim]."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: Sequence[Tile]) -> Tensor:
+        # A query always sees its own key, and seldom one that scores far higher.
+        bias = -DEPTH - (q.float() * k[:, :, None]).sum(-1).flatten(1)
+        # Where one key has nearly all the weight, the gradient is a small difference from the
+        # output, and bf16's rounding of that would swamp it.
+        queries, values = q.flatten(1, 2), v.float() if any(ctx.needs_input_grad) else v
+        out, sums = _mixed(queries, k, values, bias, tiles)
+        if (sums > SMALL).any():
+            bias = -DEPTH - _highest(queries, k, tiles)
+            out, sums = _mixed(queries, k, values, bias, tiles)
+        ctx.save_for_backward(queries, k, v, out, bias - (sums / SMALL).log())
+        ctx.tiles = tiles
+        return out.to(q.dtype).unflatten(1, q.shape[1:3])
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        """With the saved bias, the weights are the softmax's chances times `SMALL`."""
+        q, k, v, out, bias = ctx.saved_tensors
+        d_mixed = (d_out / SMALL).contiguous().flatten(1, 2)
+        # The softmax's gradient subtracts this. One more column of bf16 could not hold it closely.
+        mean = (d_mixed * out).sum(-1, keepdim=True)
+        coarse = mean.to(q.dtype)
+        d_wide = torch.cat([d_mixed, coarse, (mean - coarse).to(q.dtype)], -1)
+        dq, dk, dv = (torch.zeros(x.shape) for x in (q, k, v))
+        wide = F.pad(v, (0, 2), value=-1)
+        for rows, tile, keys, values, weights in _weights(q, k, wide, bias, ctx.tiles):
+            d_scores = torch.ops.mkldnn._linear_pointwise.binary(
+                values, weights, d_wide[rows], None, "mul"
+            )
+            dq[rows].add_(_transposed_product(d_scores, keys))
+            dk[rows[0]].index_add_(0, tile.keys, product(d_scores, q[rows]).float())
+            dv[rows[0]].index_add_(0, tile.keys, product(weights, d_mixed[rows]).float())
+        return dq.unflatten(1, d_out.shape[1:3]).to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None
 
 
-def _chances(
-    q: Tensor, k: Tensor, blocks: Sequence[Block], scale: float
-) -> Iterator[tuple[int, Block, Tensor]]:
-    """For one key head and one block at a time, so that they stay in the processor's cache."""
-    stacked = _by_key_head(q, k.shape[1]).to(torch.float32, memory_format=torch.contiguous_format)
-    keys = k.float() * scale
-    # The largest first: malloc could not reuse a smaller one's memory for the next.
-    for block in sorted(blocks, key=lambda block: -len(block.keys)):
-        (count, masked), gathered = block.hidden.shape, len(block.keys)
-        mask = torch.where(block.hidden, -torch.inf, 0.0)[:, None]
-        for head, queries in enumerate(stacked[:, block.queries]):
-            scores = product(queries.flatten(0, 1), keys[:, head].index_select(0, block.keys).T)
-            scores.view(count, -1, gathered)[..., gathered - masked :].add_(mask)
-            yield head, block, torch.softmax(scores, -1, out=scores)
+def _weights(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, tiles: Sequence[Tile]
+) -> Iterator[tuple[Rows, Tile, Tensor, Tensor, Tensor]]:
+    """For each tile and key head: its keys, its values, and exp(score + bias), a row a key."""
+    for tile in tiles:
+        gathered = k.index_select(1, tile.keys), v.index_select(1, tile.keys)
+        for head, (keys, values) in enumerate(zip(*gathered, strict=True)):
+            rows = head, tile.queries
+            weights = torch.ops.mkldnn._linear_pointwise(
+                keys, q[rows], bias[rows], "sigmoid", [], ""
+            )
+            weights[tile.masked].mul_(tile.seen)
+            yield rows, tile, keys, values, weights
+
+
+def _mixed(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, tiles: Sequence[Tile]
+) -> tuple[Tensor, Tensor]:
+    """The output in float32, and each query's sum of weights."""
+    # A sigmoid is finite whatever it is given, so a bias that is not must show in the sum.
+    mixed, sums = torch.zeros(*bias.shape, v.shape[2]), 0 * bias
+    # Larger values keep the products clear of subnormal floats, which some processors are slow on.
+    for rows, _, _, values, weights in _weights(q, k, v / SMALL, bias, tiles):
+        mixed[rows].add_(_transposed_product(weights := weights.to(v.dtype), values))
+        sums[rows].add_(weights.sum(0, dtype=torch.float32))
+    return mixed.div_(sums[..., None] / SMALL), sums
+
+
+def _highest(q: Tensor, k: Tensor, tiles: Sequence[Tile]) -> Tensor:
+    highest = torch.full(q.shape[:2], -torch.inf)
+    for tile in tiles:
+        for head, keys in enumerate(k.index_select(1, tile.keys).float()):
+            scores = product(keys, q[head, tile.queries].float().T)
+            scores[tile.masked].masked_fill_(tile.seen == 0, -torch.inf)
+            highest[head, tile.queries].clamp_(min=scores.amax(0))
+    return highest
 
 
 def _transposed_product(a: Tensor, b: Tensor) -> Tensor:
     """`a.T @ b`. oneDNN copies a transposed left side, so that is the smaller one."""
     return product(b.T.contiguous(), a).T if a.dtype == torch.float32 else a.T @ b
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: Sequence[Block], scale: float
-    ) -> Tensor:
-        ctx.save_for_backward(q, k, v)
-        ctx.settings = blocks, scale
-        out = q.new_empty(*q.shape[:2], v.shape[2])
-        outs = _by_key_head(out, k.shape[1])
-        for head, block, chances in _chances(q, k, blocks, scale):
-            mixed = product(chances.to(v.dtype), v[:, head].index_select(0, block.keys))
-            outs[head, block.queries] = mixed.unflatten(0, (len(block.hidden), -1))
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v), (blocks, scale) = ctx.saved_tensors, ctx.settings
-        dq = q.new_empty(q.shape)
-        # A shared key's sum needs float32.
-        dk, dv = (torch.zeros(x.transpose(0, 1).shape) for x in (k, v))
-        queries, d_outs, dqs = (_by_key_head(x, k.shape[1]) for x in (q, d_out, dq))
-        values = v.float() * scale
-        for head, block, chances in _chances(q, k, blocks, scale):
-            own, keys = (head, block.queries), block.keys
-            d_mixed = d_outs[own].flatten(0, 1).contiguous()
-            d_chances = product(d_mixed.float(), values[:, head].index_select(0, keys).T)
-            d_scores = torch._softmax_backward_data(d_chances, chances, -1, torch.float32)
-            d_scores, chances = d_scores.to(q.dtype), chances.to(q.dtype)
-            d_queries = product(d_scores, k[:, head].index_select(0, keys))
-            dqs[own] = d_queries.unflatten(0, (len(block.hidden), -1))
-            for total, a, b in ((dk, d_scores, queries[own].flatten(0, 1)), (dv, chances, d_mixed)):
-                total[head].index_add_(0, keys, _transposed_product(a, b).contiguous().float())
-        return dq, dk.transpose(0, 1).to(k.dtype), dv.transpose(0, 1).to(v.dtype), None, None
