@@ -30,13 +30,18 @@ def supports(device: torch.device) -> bool:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, tree: Blocks, scale: float, window: int) -> Tensor:
     """Takes and gives [nodes, heads, dim]."""
-    native = q.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    native = q.dtype == torch.bfloat16 and _has_bf16_products()
     dtype, group = q.dtype if native else torch.float32, q.shape[1] // k.shape[1]
     stacked = (q.to(dtype) * scale).unflatten(1, (-1, group))
     inputs = (x.transpose(0, 1).to(dtype).contiguous() for x in (stacked, k, v))
     with torch.autocast("cpu", enabled=False):
         out: Tensor = _Attention.apply(*inputs, tree.tiles(window, group, dtype))
     return out.transpose(0, 1).flatten(1, 2).to(q.dtype)
+
+
+def _has_bf16_products() -> bool:
+    """oneDNN also offers them where it would emulate them, and ONEDNN_MAX_CPU_ISA can bar them."""
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class _Attention(torch.autograd.Function):
