@@ -110,12 +110,12 @@ def _by_blocks(
     # A chain keeps its keys, for which a GPU's memory plan has no slack.
     parts = tree.within(window, chains=plain and q.is_cpu)
     queries = q.split([part.queries.stop - part.queries.start for part in parts])
-    return torch.cat(
-        [
-            _chained(own, k, v, part, scale) if isinstance(part, Chain) else again(own, k, v, part)
-            for own, part in zip(queries, parts, strict=True)
-        ]
-    )
+    # Later blocks are larger, and malloc could not reuse a smaller one's memory for the next.
+    from_the_end = [
+        _chained(own, k, v, part, scale) if isinstance(part, Chain) else again(own, k, v, part)
+        for own, part in zip(reversed(queries), reversed(parts), strict=True)
+    ]
+    return torch.cat(from_the_end[::-1])
 
 
 def _chained(q: Tensor, k: Tensor, v: Tensor, chain: Chain, scale: float) -> Tensor:

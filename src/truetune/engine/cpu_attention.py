@@ -40,7 +40,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, tree: Blocks, scale: float, window: 
 
 
 def _has_bf16_products() -> bool:
-    """oneDNN also offers them where it would emulate them, and ONEDNN_MAX_CPU_ISA can bar them."""
+    """oneDNN offers them even where it emulates them, and refuses them if it is held to AVX2."""
     return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
