@@ -109,11 +109,10 @@ def _by_blocks(
     again = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=dropout > 0)
     # A chain keeps its keys, for which a GPU's memory plan has no slack.
     parts = tree.within(window, chains=plain and q.is_cpu)
-    queries = q.split([part.queries.stop - part.queries.start for part in parts])
-    # Later blocks are larger, and malloc could not reuse a smaller one's memory for the next.
+    queries = q.split([part.queries.stop - part.queries.start for part in reversed(parts)])
     from_the_end = [
         _chained(own, k, v, part, scale) if isinstance(part, Chain) else again(own, k, v, part)
-        for own, part in zip(reversed(queries), reversed(parts), strict=True)
+        for own, part in zip(reversed(queries), parts, strict=True)
     ]
     return torch.cat(from_the_end[::-1])
 

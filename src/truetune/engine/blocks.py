@@ -71,14 +71,14 @@ class Blocks:
     may_use_onednn: bool = True
     _made: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
 
-    def within(self, window: int, chains: bool = False) -> list[Any]:
-        """A `Block` for each run of queries or, if asked, a `Chain`. A window of 0 is none."""
+    def within(self, window: int, chains: bool) -> list[Any]:
+        """A `Block` or, if asked, a `Chain` for each run, last first. A window of 0 is none."""
         if (window, chains) not in self._made:
             most = QUERIES_ELSEWHERE
             if self.ends.is_cpu:
                 deepest = int(self.positions.max()) + 1
                 most = min(QUERIES_ON_A_CPU, max(FEWEST_QUERIES, SCORES_ON_A_CPU // deepest))
-            self._made[window, chains] = list(self._parts_from_the_end(window, most, chains))[::-1]
+            self._made[window, chains] = list(self._parts_from_the_end(window, most, chains))
         return self._made[window, chains]
 
     def tiles(self, window: int, group: int, dtype: torch.dtype) -> list[Tile]:
@@ -88,7 +88,7 @@ class Blocks:
         return self._made[kind]
 
     def _parts_from_the_end(self, window: int, most: int, chains: bool) -> Iterator[Any]:
-        """Later queries see more, so the memory that their masks free serves the rest."""
+        """Later queries see more, so the memory that they free serves the rest."""
         # A run ends with a long branch, whose keys the next branch would have to mask out.
         cuts = (self.positions.diff() < -most // 3).nonzero()[:, 0] + 1
         for end, start in pairwise(reversed([0, *cuts.tolist(), len(self.ends)])):
