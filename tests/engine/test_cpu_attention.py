@@ -80,10 +80,7 @@ def test_any_tree_however_it_is_tiled(trunk, branches, window, group, value_dim,
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("lead", [-3000, -90, 12, 25, 40, 44, 48, 70, 150, 3000])
 @pytest.mark.parametrize("leaders", [slice(0, 1), slice(60, 62), slice(None)], ids=str)
-def test_keys_that_score_far_from_a_querys_own(lead, leaders, dtype, monkeypatch, request):
-    if (lead, leaders, dtype) == (3000, slice(0, 1), torch.bfloat16):
-        why = "a lone key this large magnifies the rounding of a gradient that should be zero"
-        request.applymarker(pytest.mark.xfail(reason=why, raises=AssertionError))
+def test_keys_that_score_far_from_a_querys_own(lead, leaders, dtype, monkeypatch):
     monkeypatch.setattr(blocks, "KEYS_IN_A_TILE", 32)
     tree = forked(50, [30, 40])
     q, k, *_ = tensors = drawn(tree)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truetune.engine.blocks import Blocks, Tile
+from truetune.engine.machine import cpu_has_bf16
 from truetune.engine.products import product, uses_onednn
 
 SMALL = 2.0**-24
@@ -30,18 +31,13 @@ def supports(device: torch.device) -> bool:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, tree: Blocks, scale: float, window: int) -> Tensor:
     """Takes and gives [nodes, heads, dim]."""
-    native = q.dtype == torch.bfloat16 and _has_bf16_products()
+    native = q.dtype == torch.bfloat16 and cpu_has_bf16()
     dtype, group = q.dtype if native else torch.float32, q.shape[1] // k.shape[1]
     stacked = (q.to(dtype) * scale).unflatten(1, (-1, group))
     inputs = (x.transpose(0, 1).to(dtype).contiguous() for x in (stacked, k, v))
     with torch.autocast("cpu", enabled=False):
         out: Tensor = _Attention.apply(*inputs, tree.tiles(window, group, dtype))
     return out.transpose(0, 1).flatten(1, 2).to(q.dtype)
-
-
-def _has_bf16_products() -> bool:
-    """oneDNN offers them even where it emulates them, and refuses them if it is held to AVX2."""
-    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class _Attention(torch.autograd.Function):
@@ -67,12 +63,11 @@ class _Attention(torch.autograd.Function):
         """With the saved bias, the weights are the softmax's chances times `SMALL`."""
         q, k, v, out, bias = ctx.saved_tensors
         d_mixed = (d_out / SMALL).contiguous().flatten(1, 2)
-        # The softmax's gradient subtracts this. One more column of bf16 could not hold it closely.
-        mean = (d_mixed * out).sum(-1, keepdim=True)
-        coarse = mean.to(q.dtype)
-        d_wide = torch.cat([d_mixed, coarse, (mean - coarse).to(q.dtype)], -1)
+        # The softmax's gradient subtracts this, which rides in the product as more columns.
+        mean = _in_parts((d_mixed * out).sum(-1, keepdim=True), q.dtype)
+        d_wide = torch.cat([d_mixed, *mean], -1)
         dq, dk, dv = (torch.zeros(x.shape) for x in (q, k, v))
-        wide = F.pad(v, (0, 2), value=-1)
+        wide = F.pad(v, (0, len(mean)), value=-1)
         for rows, tile, keys, values, weights in _weights(q, k, wide, bias, ctx.tiles):
             d_scores = torch.ops.mkldnn._linear_pointwise.binary(
                 values, weights, d_wide[rows], None, "mul"
@@ -81,6 +76,15 @@ class _Attention(torch.autograd.Function):
             dk[rows[0]].index_add_(0, tile.keys, product(d_scores, q[rows]).float())
             dv[rows[0]].index_add_(0, tile.keys, product(weights, d_mixed[rows]).float())
         return dq.unflatten(1, d_out.shape[1:3]).to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None
+
+
+def _in_parts(x: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Tensors that add up to `x`. Float32's digits take three of bf16."""
+    parts = []
+    for _ in range(1 if dtype == x.dtype else 3):
+        parts.append(x.to(dtype))
+        x = x - parts[-1]
+    return parts
 
 
 def _weights(

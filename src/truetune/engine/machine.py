@@ -93,12 +93,17 @@ def choose_machine(options: Options, width: int) -> tuple[Machine, list[Choice]]
     ]
 
 
+def cpu_has_bf16() -> bool:
+    """oneDNN offers it even where it emulates it, and refuses it if it is held to AVX2."""
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def _fastest_precision(device: torch.device, width: int) -> tuple[Precision, str]:
     if device.type == "cuda":
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return "bf16", "this card has bf16; trained weights stay float32"
         return "fp16", "this card has no bf16; the loss is scaled and trained weights are float32"
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+    if device.type == "cpu" and cpu_has_bf16():
         if width >= NARROWEST_FOR_CPU_BF16:
             return "bf16", "this CPU has bf16 instructions; trained weights stay float32"
         return "fp32", "16 bits gain nothing on so small a model"
