@@ -151,6 +151,19 @@ def test_padded_shapes_serve_planned_and_unplanned_steps(replaying, shortcut):
 
 
 @pytest.mark.parametrize("shortcut", SHORTCUTS)
+def test_with_dropout_a_proof_still_meets_the_padded_shapes(replaying, monkeypatch, shortcut):
+    path = fast_path(
+        *subject(options={"dropout": 0.3}), flash=True, graphed=True, shortcut=shortcut
+    )
+    path.prepare(Workload([chats(9)], 20, longest=100), budget=2**30, state_bytes=0)
+    sizes, work = [], path._work
+    monkeypatch.setattr(path, "_work", lambda *args: sizes.append(args[1]) or work(*args))
+    path.model.eval()
+    assert_same_step(path_step(path, chats(2)), true_step(path.model, chats(2)))
+    assert set(sizes) <= set(path.shapes)
+
+
+@pytest.mark.parametrize("shortcut", SHORTCUTS)
 def test_a_step_too_large_for_memory_is_replayed_in_parts(replaying, shortcut):
     path, step = (
         fast_path(*subject(), flash=True, graphed=True, shortcut=shortcut),

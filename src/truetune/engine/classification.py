@@ -48,8 +48,7 @@ class Classifier(PlainPath):
             attention_named(self.model, attention.NAME),
             head.register_forward_hook(lambda _, __, logits: heard.append(logits[0, sources])),
         ):
-            inputs = {"input_ids": tokens[None], "position_ids": positions[None].clone()}
-            self.model(**inputs, use_cache=False, tree=Blocks(ends, positions))
+            self.model(**attention.as_one_row(tokens, positions), tree=Blocks(ends, positions))
         return heard[0]
 
 

@@ -155,7 +155,7 @@ class FastPath(Path):
     ) -> tuple[Tensor, Indices]:
         if self._graphs is None:
             self._graphs = graphs.Graphs(self._work, {s: self._filler(s) for s in self.shapes})
-        shape = next(shape for shape in self.shapes if shape.holds(size))
+        shape = self._shape_for(size)
         if weight is None:  # evaluating by replay needs no memory outside the graphs'
             weight = torch.zeros((), device=self.machine.device)
         packed, owners = self._packed(branches, shape)
@@ -164,8 +164,14 @@ class FastPath(Path):
     def _direct(
         self, branches: Sequence[Branch], size: Size, weight: Tensor | None
     ) -> tuple[Tensor, Indices]:
+        if self.shapes and weight is not None:  # a proof, which should meet the graphs' padding
+            size = self._shape_for(size)
         packed, owners = self._packed(branches, size)
-        return self._work(packed.to(self.machine.device, non_blocking=True), size, weight), owners
+        losses = self._work(packed.to(self.machine.device, non_blocking=True), size, weight)
+        return losses[: len(owners)], owners
+
+    def _shape_for(self, size: Size) -> Size:
+        return next(shape for shape in self.shapes if shape.holds(size))
 
     def _packed(self, branches: Sequence[Branch], size: Size) -> tuple[Tensor, Indices]:
         """One tensor, so that a micro-batch is one copy to the device; and its targets' rows."""
@@ -223,12 +229,7 @@ class FastPath(Path):
 
         head = self.model.get_submodule(self.found.head)
         with head.register_forward_pre_hook(take), self.machine.autocast():
-            self.model(
-                input_ids=tokens[None],
-                position_ids=positions[None].clone(),
-                use_cache=False,
-                tree=tree,
-            )
+            self.model(**attention.as_one_row(tokens, positions), tree=tree)
         return taken[0]
 
     def _logits(self, hidden: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from truetune.data.sharing import walk
-from truetune.engine.attention import tree_attention
+from truetune.engine.attention import as_one_row, tree_attention
 from truetune.engine.blocks import Blocks
 from truetune.engine.generation import Answer, extend
 from truetune.engine.overrides import attention_named
@@ -144,5 +144,4 @@ def _logits(model: Any, tokens: Tensor, positions: Tensor, cache: _Cache, at: An
     """The model's own head and all that follows it, `at` these tokens only."""
     head = model.get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, args: (args[0][:, at],)):
-        inputs = {"input_ids": tokens[None], "position_ids": positions[None].clone()}
-        return model(**inputs, use_cache=False, kept=cache).logits[0]
+        return model(**as_one_row(tokens, positions), kept=cache).logits[0]

@@ -8,6 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from truetune.engine import randomness
 from truetune.engine.layout import Misfit
 from truetune.engine.machine import Machine
 from truetune.engine.optimizer import Optimizer
@@ -15,6 +16,7 @@ from truetune.engine.optimizer import Optimizer
 SHARD_BYTES = 2**30
 """Saving needs about this much of the host's memory, however large the model."""
 RANDOM = "random.safetensors"
+HOST = torch.device("cpu")
 
 
 def save(folder: Path, optimizer: Optimizer, machine: Machine, weights_only: bool) -> None:
@@ -22,9 +24,7 @@ def save(folder: Path, optimizer: Optimizer, machine: Machine, weights_only: boo
     _write(folder, "weights", optimizer.parameters)
     if not weights_only:
         _write(folder, "optimizer", optimizer.state())
-        streams = {"cpu": torch.get_rng_state()}
-        if (device := machine.device).type != "cpu":
-            streams[device.type] = torch.get_device_module(device).get_rng_state(device)
+        streams = {device.type: randomness.state_of(device) for device in (HOST, machine.device)}
         save_file(streams, folder / RANDOM, {"precision": machine.precision})
 
 
@@ -38,9 +38,9 @@ def restore(folder: Path, optimizer: Optimizer, machine: Machine, weights_only: 
             if file.metadata()["precision"] != machine.precision:
                 optimizer.loss_scale.copy_(first_scale)
         streams = load_file(folder / RANDOM)
-        torch.set_rng_state(streams["cpu"])
-        if (device := machine.device).type != "cpu" and device.type in streams:
-            torch.get_device_module(device).set_rng_state(streams[device.type], device)
+        for device in (HOST, machine.device):
+            if device.type in streams:  # a run may have moved to another kind of device
+                randomness.restore(streams[device.type], device)
 
 
 def _write(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> None:

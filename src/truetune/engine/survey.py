@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from truetune.engine import randomness
 from truetune.engine.head import LogitTransform
 from truetune.engine.objectives import NextToken, Objective
 from truetune.engine.overrides import attention_named
@@ -96,9 +97,9 @@ def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
                 hooks.enter_context(head.register_forward_hook(put_ramp))
             elif isinstance(module, kinds) and module not in parts:
                 hooks.enter_context(watch(name, module))
-        before = _random_state(ids.device)
+        before = randomness.state_of(ids.device)
         logits = model(input_ids=ids, use_cache=False).logits.flatten()
-        found.random = not torch.equal(before, _random_state(ids.device))
+        found.random = not torch.equal(before, randomness.state_of(ids.device))
 
     if transform := LogitTransform() if found.objective.pools else LogitTransform.fit(ramp, logits):
         found.logits = transform
@@ -113,12 +114,6 @@ def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
         if name in found.linears and counts[name] == 1 and args:
             readers[name.rpartition(".")[0], id(args[0])].append(name)
     found.groups = list(readers.values())
-
-
-def _random_state(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    return torch.get_device_module(device).get_rng_state(device)
 
 
 @dataclass(frozen=True)
