@@ -26,28 +26,31 @@ def plot(
     ascii_only: bool = False,
 ) -> list[Text]:
     """A column spans the lowest and highest loss of its steps, so that no spike is lost."""
-    places = [*losses, *eval_losses]
-    first, last = min(places), max(places)
+    trained, evaluated = _points(losses), _points(eval_losses)
+    places, values = np.hstack([trained, evaluated])
+    first, last = float(places.min()), float(places.max())
     x = Axis(first, last if last > first else first + 1)
-    finite = [v for v in (*losses.values(), *eval_losses.values()) if abs(v) < LARGEST]
-    y = axis_for(finite, True)
-    labels = {_row(height): label for height, label in y.ticks()} if finite else {}
+    finite = values[~np.isnan(values)]
+    y = axis_for([float(finite.min()), float(finite.max())] if finite.size else [], True)
+    labels = {int(_cell(100 - up, ROWS)): label for up, label in y.ticks()} if finite.size else {}
     margin = max(map(len, labels.values()), default=0)
     columns = max(min(width, WIDEST) - margin - 2, 20)
 
     cells = [[(" ", "")] * columns for _ in range(ROWS)]
-    for (row, column), bits in np.ndenumerate(_line(losses, x, y, columns)):
+    for (row, column), bits in np.ndenumerate(_line(trained, x, y, columns)):
         if bits:
             cells[row][column] = ("*" if ascii_only else chr(BLANK + bits), "")
     legend = {"- training loss": ""} if losses else {}
-    for place, loss in eval_losses.items():
-        if abs(loss) < LARGEST:
-            cells[_row(y.at(loss))][_column(x, place, columns)] = ("o", "yellow")
-            legend["o evaluation loss"] = "yellow"
-    for place, loss in (*losses.items(), *eval_losses.items()):
-        if not abs(loss) < LARGEST:
-            cells[0][_column(x, place, columns)] = ("x", "red")
-            legend["x not finite"] = "red"
+    drawn, flawed = evaluated[:, ~np.isnan(evaluated[1])], places[np.isnan(values)]
+    for mark, name, style, across, down in (
+        ("o", "evaluation loss", "yellow", drawn[0], 1 - _share(y, drawn[1])),
+        ("x", "not finite", "red", flawed, np.zeros_like(flawed)),
+    ):
+        marked = np.zeros((ROWS, columns), bool)
+        marked[_cell(100 * down, ROWS), _cell(100 * _share(x, across), columns)] = True
+        for row, column in np.argwhere(marked):
+            cells[row][column] = (mark, style)
+            legend[f"{mark} {name}"] = style
 
     side, corner, floor = "|+-" if ascii_only else "│└─"
     lines = [
@@ -65,23 +68,28 @@ def plot(
     ]
 
 
-def _row(height: float) -> int:
-    return min(int((100 - height) / 100 * ROWS), ROWS - 1)
+def _points(losses: Mapping[float, float]) -> np.ndarray:
+    """Their places and their values, with NaN for each that cannot be drawn."""
+    places, values = (np.fromiter(each, float, len(losses)) for each in (losses, losses.values()))
+    return np.stack([places, np.where(np.abs(values) < LARGEST, values, math.nan)])
 
 
-def _column(x: Axis, place: float, columns: int) -> int:
-    return min(int(x.at(place) / 100 * columns), columns - 1)
+def _share(axis: Axis, values: np.ndarray) -> np.ndarray:
+    scale = np.log if axis.log else np.asarray
+    return (scale(values) - scale(axis.low)) / (scale(axis.high) - scale(axis.low))
 
 
-def _line(losses: Mapping[float, float], x: Axis, y: Axis, columns: int) -> np.ndarray:
+def _cell(percent: np.ndarray | float, count: int) -> np.ndarray:
+    """Rounded as `Axis.at` rounds, so that a value lies in the row of its tick."""
+    return np.minimum(np.round(percent, 2) / 100 * count, count - 1).astype(int)
+
+
+def _line(points: np.ndarray, x: Axis, y: Axis, columns: int) -> np.ndarray:
     """The bits of each cell. The line breaks where the loss is not finite."""
     dots = np.zeros((4 * ROWS, 2 * columns), bool)
-    if losses:
-        places, values = (np.fromiter(each, float) for each in (losses, losses.values()))
-        scale = np.log if y.log else np.asarray
-        values[~(np.abs(values) < LARGEST)] = math.nan
-        depths = (scale(y.high) - scale(values)) / (scale(y.high) - scale(y.low)) * (4 * ROWS - 1)
-        across = (places - x.low) / (x.high - x.low) * (2 * columns - 1)
+    if points.size:
+        depths = (1 - _share(y, points[1])) * (4 * ROWS - 1)
+        across = _share(x, points[0]) * (2 * columns - 1)
         edges = np.interp(np.arange(2 * columns + 1) - 0.5, across, depths, math.nan, math.nan)
         top, bottom = np.fmin(edges[:-1], edges[1:]), np.fmax(edges[:-1], edges[1:])
         np.fmin.at(top, across.round().astype(int), depths)
