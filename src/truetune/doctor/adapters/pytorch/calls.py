@@ -1,13 +1,17 @@
 """One call of the model: what it was given, and what the loss made of its logits."""
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from truetune.doctor.adapters.pytorch import logits as scoring
+from truetune.doctor.adapters.pytorch.detours import ends_in_a_relu, few
+from truetune.doctor.adapters.pytorch.kept import Kept
 from truetune.doctor.evidence import IGNORED, Batch, Scores, Task
 
 FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "fused_lm_head", "skip_logits")
@@ -31,7 +35,10 @@ class Call:
         self.training = self.reached = self.returned = False
         self.loss: torch.Tensor | None = None
         self.width: int | None = None
-        self._logits: torch.Tensor | None = None
+        self._logits: Callable[[], Kept | None] | None = None
+        """The graph holds them, so that they go with it if no backward pass comes."""
+        self._weight: float | None = None
+        """That of the model's own loss, in the loss that is minimised."""
         self._seen, self._detour = scoring.Reading(), ""
 
     @property
@@ -56,14 +63,18 @@ class Call:
             return
         chosen = _field(output, "log_probs")  # of the targets alone, from TRL's fused head
         if logits is not None and logits.requires_grad:
-            self._logits = logits.detach()
-            _on_gradient(logits, lambda gradient: self.score(task, gradient, scale()))
+            self._await_gradient(task, logits, loss, scale)
         elif isinstance(chosen, torch.Tensor) and self.labelled:
             values = chosen.detach()
             _on_gradient(chosen, lambda gradient: self._read(task, values, gradient, scale()))
 
+    def lighten(self, roots: Sequence[Any]) -> None:
+        if kept := self._logits and self._logits():
+            kept.lighten(roots)
+
     def score(self, task: Task, gradient: torch.Tensor | None = None, scale: float = 1.0) -> None:
-        logits, self._logits = self._logits, None
+        kept, self._logits = self._logits and self._logits(), None
+        logits = kept.take() if kept else None
         if logits is not None and self.ids is not None:
             fitting = logits.shape[:-1] == (
                 self.ids.shape[:1] if logits.ndim == 2 else self.ids.shape
@@ -71,6 +82,8 @@ class Call:
             if fitting and logits.shape[-1] > 1:
                 self._seen = scoring.read(logits, gradient, scale, self._declared(task), self.ids)
                 self._detour = scoring.read_detour(logits, gradient)
+                if gradient is None:
+                    self._weigh(logits)
 
     def batch(self, task: Task, trusted: bool = True) -> Batch:
         """`trusted`: the labels that the model is given have been seen to be the loss's."""
@@ -95,6 +108,36 @@ class Call:
             loss=float(self.loss) if mean and self.loss is not None and trusted else None,
             native=self,
         )
+
+    def _await_gradient(self, task: Task, logits: torch.Tensor, loss: Any, scale: Any) -> None:
+        kept = Kept(logits)
+        self._logits = weakref.ref(kept)
+        # One compiled graph gave both, so the loss's gradient at the logits stays inside it.
+        sealed = self.loss is not None and _source(loss)[0] is _source(logits)[0]
+
+        def at_loss(gradient: torch.Tensor, held: Kept = kept) -> None:
+            self._weight = float(gradient) / scale()
+
+        def at_logits(gradient: torch.Tensor | None, held: Kept = kept) -> None:
+            self.score(task, None if sealed and self._weight else gradient, scale())
+
+        if self.loss is not None:
+            _on_gradient(loss, at_loss)
+        _on_gradient(logits, at_logits)
+
+    def _weigh(self, logits: torch.Tensor) -> None:
+        """The targets' weights, where only the gradient at the model's own loss was seen."""
+        labels, scores, _ = self._seen
+        if self._weight and scores and self.loss is not None:
+            trained, total, loss = labels != IGNORED, scores.losses.sum(), float(self.loss)
+            counts = np.sum(trained), self.inputs.get("num_items_in_batch") or 0
+            count = min((max(float(n), 1) for n in counts), key=lambda n: abs(total / n - loss))
+            scores = replace(scores, weights=np.where(trained, self._weight / count, 0))
+            self._seen = self._seen._replace(scores=scores)
+            values = logits.flatten(0, -2)[few(torch.as_tensor(trained), logits.shape[-1])]
+            plain = len(values) and np.isclose(total / count, loss, 0.01)
+            if plain and ends_in_a_relu(values.float()):
+                self._detour = "relu"
 
     def _declared(self, task: Task) -> torch.Tensor | None:
         """The labels that the model was given, in the doctor's alignment."""
@@ -154,10 +197,15 @@ def _tensors(output: Any) -> list[torch.Tensor]:
     return [each for each in output if isinstance(each, torch.Tensor)]
 
 
-def _on_gradient(tensor: torch.Tensor, action: Any) -> None:
+def _source(tensor: torch.Tensor) -> tuple[Any, int]:
     node, place = tensor.grad_fn, tensor.output_nr
     if node is not None and node.name() == "ToCopyBackward0":
         node, place = node.next_functions[0]  # accelerate returns a copy that the loss never read
+    return node, place
+
+
+def _on_gradient(tensor: torch.Tensor, action: Any) -> None:
+    node, place = _source(tensor)
 
     def hook(gradients: Any) -> None:
         # An error here would end the user's backward pass. The call just stays unscored.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from truetune.doctor.adapters.pytorch.compiled import shut_out
 from truetune.doctor.adapters.pytorch.sandbox import experimenting
 from truetune.doctor.session import Watch
 
@@ -29,6 +30,7 @@ class _Hook:
     def __init__(self, watch: Watch, listener: Listener) -> None:
         self._watch, self._listener = watch, listener
 
+    @shut_out
     def __call__(self, module: nn.Module, args: Any, details: Any) -> None:
         if torch.compiler.is_compiling():
             return

@@ -12,15 +12,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from truetune.doctor.adapters.pytorch.compiled import passed_by, shut_out, untraced
 from truetune.doctor.adapters.pytorch.fixes import LOOP
 from truetune.doctor.adapters.pytorch.nesting import in_backward, updates_under_way
 from truetune.doctor.adapters.pytorch.recorder import Recorder
 from truetune.doctor.adapters.pytorch.sandbox import experimenting, tensors_of
 from truetune.doctor.checks.updates import PATIENCE, cut_off
 from truetune.doctor.session import Watch
-
-untraced = torch._disable_dynamo
-"""Keeps a hook out of compiled code. `torch.compiler.disable` would import the compiler now."""
 
 
 def is_foreign(module: torch.nn.Module) -> bool:
@@ -86,10 +84,17 @@ class Hooks:
         torch.nn.Module.__call__ = self._call  # type: ignore[method-assign]
 
     def _look(self) -> None:
-        def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        @shut_out
+        def consider(module: torch.nn.Module) -> None:
+            # `torch.compile(module)` holds on to `call` after the search is over.
+            if torch.nn.Module.__call__ is call and torch.is_grad_enabled():
                 with self._watch.shield():
                     self._consider(module)
+
+        @passed_by
+        def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                consider(module)
             return self._call(module, *args, **kwargs)
 
         self._passed_over.clear()
@@ -120,9 +125,10 @@ class Hooks:
             if in_backward():
                 return original(tensors, *args, **kwargs)
             self._passes += not experimenting()
-            self._tell(Recorder.before_backward)
+            roots = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+            self._tell(Recorder.before_backward, roots)
             original(tensors, *args, **kwargs)
-            return self._tell(Recorder.after_backward, tensors)
+            return self._tell(Recorder.after_backward, roots)
 
         return backward
 

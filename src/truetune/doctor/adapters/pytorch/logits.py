@@ -46,7 +46,7 @@ def read(
     if declared is not None and (declared.shape != shape or declared.is_floating_point()):
         declared = None
     given = None if declared is None else declared.flatten().to(logits.device)
-    pieces = logits.reshape(-1, width).split(max(CHUNK // width, 1))
+    (pieces,) = pieces_of(logits.reshape(-1, width))
     labels, weights, pull = given, None, None
     if gradient is not None and gradient.any():
         slopes = gradient.reshape(-1, width).split(len(pieces[0]))
@@ -93,6 +93,12 @@ def read_detour(logits: torch.Tensor, gradient: torch.Tensor | None) -> str:
     return detour(logits, gradient, misfit) if gradient is not None and gradient.any() else ""
 
 
+def pieces_of(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    """Each cut at the same rows, so that what is worked out from the first takes little memory."""
+    rows = max(CHUNK // max(tensors[0].shape[1:].numel(), 1), 1)
+    return [each.split(rows) for each in tensors]
+
+
 def as_logits(outputs: torch.Tensor) -> torch.Tensor:
     """A model may end in a softmax of its own."""
     shares = outputs.min() >= 0 and (outputs.sum(-1, dtype=torch.float32) - 1).abs().max() < 0.01
@@ -119,7 +125,7 @@ def _pull(
     if net.abs().sum() < UNBALANCED * total or len(tokens[up < 0].unique()) < 2:
         return singled, up < 0, ""
     for axis, name in enumerate(("rows", "positions")[: gradient.ndim - 1]):
-        if gradient.sum(axis, dtype=torch.float32).abs().sum() < BALANCED * total:
+        if gradient.sum(axis, dtype=torch.float32).abs_().sum() < BALANCED * total:
             return singled, up < 0, name
     few = spikes.sum() <= len(tokens) and spiked.sum() < 0.5 * up.sum()
     return singled, up < 0, "scattered" if few and touched.sum() > 8 * spikes.sum() else ""
@@ -144,15 +150,15 @@ def _invert(logits: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor,
     certain = chances.amax(-1) > 1 - CERTAIN
     silent = gradient.amin(-1) >= 0
     targets = torch.where(certain & silent, chances.argmax(-1), gradient.argmin(-1))[:, None]
-    rest = chances.scatter(-1, targets, 0)
-    size = gradient.scatter(-1, targets, 0).abs().sum(-1)
-    weights = size / rest.sum(-1).clamp_min(1e-30)
-    expected = weights[:, None] * rest.scatter(-1, targets, -rest.sum(-1, keepdim=True))
-    misfits = (gradient - expected).abs().sum(-1) / (2 * size).clamp_min(1e-30)
+    rest = chances.scatter_(-1, targets, 0).sum(-1)
+    size = gradient.scatter(-1, targets, 0).abs_().sum(-1)
+    weights = size / rest.clamp_min(1e-30)
+    expected = chances.scatter_(-1, targets, -rest[:, None]).mul_(weights[:, None])
+    misfits = expected.sub_(gradient).abs_().sum(-1) / (2 * size).clamp_min(1e-30)
     # A loss that skips the softmax pulls on its target alone: no cross-entropy, but it has labels.
     weights = torch.where(size == 0, gradient.abs().amax(-1), weights)
     misfits = torch.where(size == 0, ROUGHLY / 2, misfits)
-    return targets[:, 0], weights, misfits, certain & (silent | (rest.sum(-1) < CERTAIN))
+    return targets[:, 0], weights, misfits, certain & (silent | (rest < CERTAIN))
 
 
 def _score(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -67,7 +67,8 @@ class Recorder:
     def prepare(self) -> Surroundings:
         """Once the script has set everything up, which is at the model's first call."""
         if self._around is None:
-            self.subject.obstacle = describe.obstacle(self.outer() or self._model)
+            outer = self.outer()  # `torch.compile`'s wrapper has no truth value
+            self.subject.obstacle = describe.obstacle(self._model if outer is None else outer)
             self._around = around = Surroundings(self._known, self._model)
             describe.describe(self._setup, self._model, around.tokenizer)
             self._setup.records = around.records
@@ -90,21 +91,22 @@ class Recorder:
                 self.subject.keep_start()
         return self._around
 
-    def before_backward(self) -> None:
+    def before_backward(self, roots: Sequence[Any]) -> None:
         if self._finished or not (step := self._step):
             return
         if step.optimizers:
             step.backward_late = not step.passes
             return
         step.count_pass(first_step=not self.steps)
+        for call in step.calls if step.detail else ():
+            call.lighten(roots)
         if step.detail and not step.update:
             by_hand = self._setup.processes > 1 and not (self._averaged or self.subject.shards)
             step.update = self._new_update(by_hand)
 
-    def after_backward(self, tensors: Any) -> None:
+    def after_backward(self, roots: Sequence[Any]) -> None:
         if self._finished or not (step := self._step) or step.optimizers:
             return
-        roots = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         if len(step.losses) < MOST_CALLS:
             total: Any = sum(root.detach().float().sum() for root in roots)
             step.losses.append(total if self._scale is None else total / self._scale)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from truetune.doctor.adapters.pytorch.logits import pieces_of
 from truetune.doctor.adapters.pytorch.shards import local
 from truetune.doctor.adapters.pytorch.silence import why_silent
 from truetune.doctor.evidence import Tensors
@@ -20,11 +21,11 @@ Samples = dict[str, np.ndarray]
 
 def sample(tensors: Mapping[str, torch.Tensor | None]) -> Samples:
     """Evenly spread, and at the same places in tensors of one shape."""
-    taken = {}
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            flat = local(tensor).detach().to_dense().reshape(-1)
-            taken[name] = flat[:: (len(flat) // SIZE) | 1][:SIZE].to(torch.float32, copy=True)
+    taken = {
+        name: _spread(local(tensor).detach()).to(torch.float32, copy=True)
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
     if not taken:
         return {}
     device = next(iter(taken.values())).device
@@ -34,7 +35,7 @@ def sample(tensors: Mapping[str, torch.Tensor | None]) -> Samples:
 
 
 def norm_of(weights: Iterable[torch.Tensor]) -> torch.Tensor:
-    gradients = [each.grad.to_dense() for each in weights if each.grad is not None]
+    gradients = [_values(each.grad) for each in weights if each.grad is not None]
     return torch.nn.utils.get_total_norm(gradients)
 
 
@@ -155,4 +156,24 @@ def _any(samples: Samples) -> bool:
 
 def _norm(tensor: torch.Tensor) -> float:
     wide = torch.promote_types(tensor.dtype, torch.float32)
-    return float(torch.linalg.vector_norm(local(tensor).to_dense(), dtype=wide))
+    (pieces,) = pieces_of(torch.atleast_1d(_values(local(tensor))))  # a CPU widens by copying
+    norms = [torch.linalg.vector_norm(piece, dtype=wide) for piece in pieces]
+    return math.hypot(*torch.stack(norms).tolist())
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor.to_dense()
+
+
+def _spread(tensor: torch.Tensor) -> torch.Tensor:
+    """Flattening a sparse or a transposed tensor would copy all of it."""
+    size = tensor.numel()
+    gap = (size // SIZE) | 1
+    if not tensor.is_sparse and (tensor := tensor.to_dense()).is_contiguous():
+        return tensor.reshape(-1)[::gap][:SIZE]
+    places = torch.arange(0, size, gap, device=tensor.device)[:SIZE]
+    if not tensor.is_sparse:
+        return tensor.take(places)
+    width = size // len(tensor)
+    rows = tensor.index_select(0, places // width).to_dense().reshape(-1, width)
+    return rows.gather(1, places[:, None] % width)[:, 0]

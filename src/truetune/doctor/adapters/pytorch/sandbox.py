@@ -10,8 +10,10 @@ import psutil
 import torch
 from torch.optim import Optimizer
 
+from truetune.doctor.adapters.pytorch.compiled import eagerly
 from truetune.doctor.evidence import Unable
 
+CPU = torch.device("cpu")
 SEED = 0x7E57
 """Not one that a user would choose, so that a freshly drawn head differs from theirs."""
 NO_ROOM = "the experiment does not fit in the memory that the run leaves"
@@ -27,7 +29,7 @@ def experimenting() -> bool:
 def experiment(device: torch.device) -> Iterator[None]:
     before, _state.on = experimenting(), True
     try:
-        with private_randomness(device), torch.inference_mode(False):
+        with private_randomness(device), torch.inference_mode(False), eagerly():
             yield
     except torch.OutOfMemoryError:
         raise Unable(NO_ROOM) from None
@@ -64,6 +66,7 @@ def standing_in(
             vars(module).update(
                 _parameters={n: weights.get(id(p), p) for n, p in module._parameters.items()},
                 _buffers={n: b if b is None else buffer(b) for n, b in module._buffers.items()},
+                _compiled_call_impl=None,  # a rehearsal must not shape the run's graphs
             )
         yield
     finally:
@@ -94,10 +97,14 @@ def size_of(tensors: Iterable[torch.Tensor]) -> int:
     return 4 * sum(tensor.numel() for tensor in tensors)
 
 
-def require_room(size: int, device: torch.device) -> None:
+def has_room(size: int, device: torch.device) -> bool:
     free = psutil.virtual_memory().available
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + idle
-    if size > free / 2:
+    return size <= free / 2
+
+
+def require_room(size: int, device: torch.device) -> None:
+    if not has_room(size, device):
         raise Unable(NO_ROOM)

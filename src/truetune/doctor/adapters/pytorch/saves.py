@@ -145,7 +145,7 @@ class Saves:
         import transformers
 
         device = device_of(stock)
-        for where in (device, torch.device("cpu")):
+        for where in (device, sandbox.CPU):
             sandbox.require_room(sandbox.size_of(stock.parameters()), where)
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()

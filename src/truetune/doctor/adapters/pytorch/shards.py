@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from truetune.doctor.adapters.pytorch import describe, sandbox
+from truetune.doctor.adapters.pytorch.compiled import shut_out
 from truetune.doctor.evidence import Unable
 from truetune.doctor.session import Watch
 
@@ -44,7 +45,7 @@ class Shards:
         self._hooks = ExitStack()
         watch.not_checked("The update of the other processes' shards", SKIPPED)
         with suppress(Unable):
-            sandbox.require_room(4 * sandbox.size_of(self.named.values()), torch.device("cpu"))
+            sandbox.require_room(4 * sandbox.size_of(self.named.values()), sandbox.CPU)
             if watch.leads:
                 self._model = self._copy(model, {})
                 watch.on_close(self._hooks.close)
@@ -100,6 +101,7 @@ class Shards:
             self._whole[id(shard)] = nn.Parameter(empty, shard.requires_grad)
         return self._whole[id(shard)]
 
+    @shut_out
     def _gathered(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling():
             return

@@ -14,12 +14,12 @@ from truetune.doctor.adapters.pytorch import sandbox
 from truetune.doctor.adapters.pytorch.calls import FOR_THE_LOSS, Call, as_array, logits_of
 from truetune.doctor.adapters.pytorch.describe import PRECISIONS, device_of, is_transformers
 from truetune.doctor.adapters.pytorch.fixes import LOOP
-from truetune.doctor.adapters.pytorch.logits import as_logits
+from truetune.doctor.adapters.pytorch.logits import as_logits, pieces_of
+from truetune.doctor.adapters.pytorch.sandbox import CPU
 from truetune.doctor.adapters.pytorch.shards import Shards
 from truetune.doctor.evidence import IGNORED, Batch, Change, Outcome, Setup, Subject, Unable
 
 FEW = 16
-CPU = torch.device("cpu")
 
 
 class TorchSubject(Subject):
@@ -120,9 +120,10 @@ class TorchSubject(Subject):
                 logits = logits if cropped else logits[crop[: logits.ndim - 1]]
                 if outputs is None:
                     outputs = as_array(logits[..., :FEW]).copy()
-                    bad = [] if logits.isfinite().all() else bad[:1]
+                    bad = bad[:1] if bad and not _is_finite(logits) else []
                 if (loss := _mean_loss(logits, batch, crop)) is None:
                     break
+                del logits  # as a training loop does, before the backward pass
                 losses.append(loss.item())
                 if step < change.steps:
                     _update(loss, optimizers)
@@ -233,7 +234,19 @@ def _mean_loss(
         return None
     if labels[used].min() < 0 or labels.max() >= logits.shape[-1]:
         return None
-    return nn.functional.cross_entropy(as_logits(logits[used]).float(), labels[used])
+    pieces = pieces_of(logits.reshape(-1, logits.shape[-1]), labels.flatten(), used.flatten())
+    losses = [
+        nn.functional.cross_entropy(as_logits(piece[kept]).float(), own[kept], reduction="none")
+        for piece, own, kept in zip(*pieces, strict=True)
+        if kept.any()
+    ]
+    return torch.cat(losses).mean()
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """Without the copies that `isfinite` makes of a tensor."""
+    plain = tensor.is_floating_point() and tensor.numel()
+    return bool((torch.stack(tensor.detach().aminmax()) if plain else tensor).isfinite().all())
 
 
 def _update(loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
@@ -255,7 +268,7 @@ def _tracing(model: nn.Module) -> Iterator[list[str]]:
     def hook_for(name: str) -> Any:
         def hook(module: nn.Module, args: Any, output: Any) -> None:
             first = output[0] if isinstance(output, tuple | list) and output else output
-            if not bad and isinstance(first, torch.Tensor) and not first.isfinite().all():
+            if not bad and isinstance(first, torch.Tensor) and not _is_finite(first):
                 bad.append(name)
 
         return hook
