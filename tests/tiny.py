@@ -90,14 +90,11 @@ def model(family="llama", **changes):
 
 
 def vision_wrapper(family):
-    """A text model inside a vision wrapper: gemma3 or qwen3_5."""
+    """A text model inside a vision wrapper: gemma3, paligemma or qwen3_5."""
+    siglip = {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
     tower = {
-        "gemma3": {
-            "num_hidden_layers": 1,
-            "num_attention_heads": 2,
-            "image_size": 28,
-            "patch_size": 14,
-        },
+        "gemma3": siglip,
+        "paligemma": siglip,
         "qwen3_5": {
             "depth": 1,
             "num_heads": 2,
@@ -107,7 +104,7 @@ def vision_wrapper(family):
     }[family]
     config = AutoConfig.for_model(
         family,
-        text_config=SHAPE | FAMILIES[f"{family}_text"],
+        text_config=SHAPE | FAMILIES.get(f"{family}_text", {"head_dim": 8}),
         vision_config={"hidden_size": 16, "intermediate_size": 16, **tower},
         **({"mm_tokens_per_image": 4} if family == "gemma3" else {}),
     )

@@ -134,6 +134,14 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
     assert stopping_finding(model, tmp_path / "run").code == "attention-leak"
 
 
+@pytest.mark.parametrize("engine", ["auto", "plain"])
+def test_a_model_that_sees_later_tokens_only_without_padding_is_refused(tmp_path, engine):
+    tiny.vision_wrapper("paligemma").save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    finding = stopping_finding(tmp_path / "model", tmp_path / "run", engine=engine)
+    assert finding.code == "attention-leak"
+
+
 def test_a_tensor_without_a_gradient_is_named(tmp_path):
     model = with_weights(
         tmp_path / "m", lambda m: m.model.layers[1].post_attention_layernorm.weight.zero_()

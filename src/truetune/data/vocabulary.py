@@ -190,7 +190,9 @@ def is_encoder(config: Any) -> bool:
 
 
 def _context(config: Any) -> int:
-    positions: int = getattr(config, "max_position_embeddings", None) or NO_CONTEXT_LIMIT
+    positions: int = getattr(config, "max_position_embeddings", None) or 0
+    if positions <= 0:
+        return NO_CONTEXT_LIMIT
     if _ROBERTA_KIN.search(config.model_type):
         return positions - int(config.pad_token_id or 0) - 1
     return positions

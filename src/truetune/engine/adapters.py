@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,12 @@ from peft import (
 )
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from truetune.engine.loading import quiet
 from truetune.engine.survey import Survey
-from truetune.engine.trainable import trained
+from truetune.engine.trainable import is_routed, trained
 from truetune.findings import UsageError
 from truetune.options import Options
 from truetune.progress import Choice
@@ -35,13 +36,21 @@ def add_adapter(
     options: Options,
     token_ids: Sequence[int] = (),
     new_modules: Sequence[str] = (),
+    idle: Sequence[str] = (),
 ) -> tuple[Any, list[Choice]]:
-    """`new_modules` have no weights in the checkpoint, and are trained whole."""
+    """`new_modules` have no weights in the checkpoint, and are trained whole unless `idle`."""
     with quiet():
         if options.adapter:
             model, choices = _earlier(model, options.adapter, found.objective.pools)
         else:
-            model, choices = _new(model, found, options, list(token_ids), new_modules)
+            live = [name for name in new_modules if name not in idle]
+            new = partial(_new, found=found, options=options, token_ids=token_ids, new_modules=live)
+            model, choices = new(model, passed_over=idle)
+            saved = get_peft_model_state_dict(model, save_embedding_layers=False)
+            if lost := _load(model, saved):
+                model, choices = new(model.unload(), passed_over=[*idle, *lost])
+                choices += _left_out(lost, "peft could not load their adapters again")
+            choices += _left_out(idle, "the loss gives them no gradient")
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast does it, without a float32 copy
@@ -51,13 +60,31 @@ def add_adapter(
     return model, choices
 
 
+def _load(model: Any, saved: dict[str, Tensor]) -> list[str]:
+    """Gives the layers that got nothing, as when peft takes their names for an old checkpoint's."""
+    missing = set_peft_model_state_dict(model, saved).missing_keys
+    layers = (key.partition(".lora_")[0] for key in missing if ".lora_" in key)
+    return list(dict.fromkeys(name.removeprefix("base_model.model.") for name in layers))
+
+
+def _left_out(layers: Sequence[str], why: str) -> Iterator[Choice]:
+    if layers:
+        count = f"{len(layers):,} layer{'s' * (len(layers) > 1)}"
+        yield Choice("left out", count, f"{why}, as with {layers[0]}")
+
+
 def _new(
-    model: Any, found: Survey, options: Options, token_ids: list[int], new_modules: Sequence[str]
+    model: Any,
+    found: Survey,
+    options: Options,
+    token_ids: Sequence[int],
+    new_modules: Sequence[str],
+    passed_over: Sequence[str],
 ) -> tuple[Any, list[Choice]]:
     pools = found.objective.pools
     beside_head = {name for name in new_modules if not name.startswith(f"{found.head}.")}
     whole = sorted({*beside_head, found.head}) if pools else []
-    targets = _targets(found, options.target_modules, whole)
+    targets = _targets(found, options.target_modules, whole, passed_over)
     if token_ids and found.head in targets:
         raise UsageError(
             f"{found.head} has new tokens' rows to train, so it cannot take an adapter too. "
@@ -85,7 +112,7 @@ def _new(
         use_rslora=options.rslora,
         target_modules=targets,
         modules_to_save=whole or None,
-        trainable_token_indices=dict.fromkeys(tables, token_ids) if token_ids else None,
+        trainable_token_indices={name: [*token_ids] for name in tables} if token_ids else None,
     )
     kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in targets))
     why = "as asked" if options.target_modules else "every linear layer that text passes through"
@@ -98,9 +125,12 @@ def _new(
     return get_peft_model(model, config), choices
 
 
-def _targets(found: Survey, wanted: tuple[str, ...] | None, whole: list[str]) -> list[str]:
+def _targets(
+    found: Survey, wanted: tuple[str, ...] | None, whole: list[str], passed_over: Sequence[str]
+) -> list[str]:
+    linears = [n for n in found.linears if n not in passed_over and not is_routed(n)]
     # peft trains every module with one of these names whole, under SEQ_CLS.
-    linears = [n for n in found.linears if not any(f"{n}.".startswith(f"{w}.") for w in whole)]
+    linears = [n for n in linears if not any(f"{n}.".startswith(f"{w}.") for w in whole)]
     linears = [n for n in linears if not (whole and n.endswith(("classifier", "score")))]
     if wanted in (None, ("all-linear",)):
         return [name for name in linears if not name.endswith(NEVER_CALLED)]
@@ -134,7 +164,8 @@ def _earlier(model: Any, adapter: str, pools: bool) -> tuple[Any, list[Choice]]:
         expected = get_peft_model_state_dict(model, save_embedding_layers=False)
         if strays := sorted(key for key in saved.keys() ^ expected.keys() if "lora_" in key):
             raise ValueError(f"{len(strays)} tensors do not match, such as {strays[0]}")
-        set_peft_model_state_dict(model, saved)
+        if lost := _load(model, saved):
+            raise ValueError(f"peft loads nothing into {len(lost)} layers, such as {lost[0]}")
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         reason = " ".join(str(error).split())[:300]
         raise UsageError(f"--adapter {adapter} does not load onto {base}: {reason}") from None

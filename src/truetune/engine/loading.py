@@ -5,7 +5,7 @@ import logging
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,11 @@ class Checkpoint:
                 config = self.config()
                 with torch.device("meta"):
                     build = self.objective.auto_class(config).from_config
-                    return build(config, trust_remote_code=self.trust_remote_code)
+                    model = build(config, trust_remote_code=self.trust_remote_code)
+            with suppress(NotImplementedError):
+                if hasattr(model.get_input_embeddings(), "num_embeddings"):
+                    return model
+            raise ValueError("it has no ordinary table of token embeddings.")
         except (OSError, ValueError, ImportError, KeyError) as error:
             reason = str(error).splitlines()[0]
             if self.objective.pools:

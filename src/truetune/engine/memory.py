@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -92,9 +93,18 @@ def empty(tensors: Iterable[Tensor]) -> None:
 
 
 def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
-    """What autograd holds after `forward`, other than `weights`."""
-    kept: list[Tensor] = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.detach()), lambda x: x):
+    """What autograd would hold after `forward`, other than `weights`. None of it is held here."""
+    alive: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+    sizes: list[int] = []
+
+    def note(tensor: Tensor) -> None:
+        if (storage := tensor.untyped_storage()) not in alive:
+            alive[storage] = len(sizes)
+            sizes.append(storage.nbytes())
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         forward()
     known = {weight.untyped_storage().data_ptr() for weight in weights}
-    return bytes_of(x for x in kept if x.untyped_storage().data_ptr() not in known)
+    for storage, index in alive.items():  # FSDP has emptied the weights that it gathered
+        sizes[index] = 0 if storage.data_ptr() in known else storage.nbytes()
+    return sum(sizes)

@@ -75,8 +75,11 @@ class Path(ABC):
         """Measures what the layers keep at two lengths: the slope is a token's share."""
         self.plan = Plan(tokens=1024)
         weights = list(self.model.parameters())
-        short, long = (kept_for_backward(partial(self._forward_only, n), weights) for n in (16, 32))
-        each_token, layers = (long - short) / 16, max(1, len(self.layers))
+        span = max(16, self.found.chunk)
+        short, long = (
+            kept_for_backward(partial(self._forward_only, n), weights) for n in (span, 2 * span)
+        )
+        each_token, layers = (long - short) / span, max(1, len(self.layers))
         embeddings = self.model.get_input_embeddings().weight
         layer_input = embeddings.shape[1] * embeddings.element_size()
         return Costs(

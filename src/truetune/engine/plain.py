@@ -49,21 +49,28 @@ class PlainPath(Path):
         if config._attn_implementation == "eager":  # it keeps every score, twice
             scores = 8 * getattr(config, "num_attention_heads", 0) * workload.longest
         costs = self._costs(state_bytes, token=16 * self.found.outputs, head=0, scores=scores)
-        padded = max(len(rows) * max(len(row.ids) for row in rows) for rows in workload.steps)
-        wanted = min(padded, ENOUGH_TOKENS[self.machine.device.type])
-        self.plan = memory.plan(costs, budget, workload.longest, wanted, 0)
+        shapes = [(len(rows), max(len(row.ids) for row in rows)) for rows in workload.steps]
+        enough, longest = ENOUGH_TOKENS[self.machine.device.type], self._room(workload.longest)
+        wanted = max(
+            min(count * width, enough) * self._room(width) // width for count, width in shapes
+        )
+        self.plan = memory.plan(costs, budget, longest, wanted, 0)
         if self.machine.device.type == "cuda":
             # One row is shorter, since a padding mask takes attention to a hungrier kernel.
-            count = self.plan.tokens // workload.longest
+            count = self.plan.tokens // longest
             rows = [filler_row(workload.longest - 1 - (n == 1)) for n in range(count)]
             self.losses(rows, torch.zeros((), device=self.machine.device))
             # Every step has shapes of its own, which fragments the allocator.
             if self.plan.tokens < wanted:
-                tokens = max(workload.longest, int(SHARE_OF_TRIED * self.plan.tokens))
+                tokens = max(longest, int(SHARE_OF_TRIED * self.plan.tokens))
                 self.plan = replace(self.plan, tokens=tokens)
 
     def choices(self) -> list[Choice]:
         return []
+
+    def _room(self, length: int) -> int:
+        """The tokens that a row of this length counts as."""
+        return length + -length % self.found.chunk
 
     def _checkpointing(self) -> AbstractContextManager[None]:
         layers = self.layers[: self.plan.checkpointed]
@@ -76,7 +83,8 @@ class PlainPath(Path):
         live.sort(key=lambda index: -len(rows[index].ids))
         overhead = PASS_OVERHEAD * ENOUGH_TOKENS[self.machine.device.type]
         while live:
-            count = 1 if self.found.row_by_row else self.plan.tokens // len(rows[live[0]].ids)
+            fitting = self.plan.tokens // self._room(len(rows[live[0]].ids))
+            count = 1 if self.found.row_by_row else fitting
             lengths = np.array([len(rows[index].ids) for index in live[: max(1, count)]])
             # The padding that is spared if the rows from each one on have a pass of their own.
             spared = (lengths[0] - lengths) * np.arange(len(lengths), 0, -1)

@@ -76,15 +76,16 @@ def load_subject(
         )
     if found.attention_capped:  # transformers' default attention leaves the cap out
         model.set_attn_implementation("eager")
+    idle = trainable.idle_layers(model, found.linears)
     if full:
         choices = []
-        if unreached := trainable.freeze_unreached(model):
-            why = f"text does not pass through them, as with {unreached[0]}"
+        if unreached := trainable.freeze_unreached(model, idle):
+            why = f"the loss gives them no gradient, as with {unreached[0]}"
             choices.append(Choice("frozen", f"{len(unreached):,} tensors", why))
     else:
         unlearned = trainable.unlearned_tokens(model, needs.special_token_ids)
         tokens = sorted({*needs.new_token_ids, *unlearned})
-        model, choices = adapters.add_adapter(model, found, options, tokens, new_modules)
+        model, choices = adapters.add_adapter(model, found, options, tokens, new_modules, idle)
         choices += _experts(model, options)
     model.train()
     count = sum(parameter.numel() for parameter in trainable.trained(model).values())
@@ -95,7 +96,9 @@ def load_subject(
 
 
 def _experts(model: Any, options: Options) -> Iterator[Choice]:
-    """Experts are stacked in plain tensors, which LoRA and bitsandbytes both pass over."""
+    """LoRA passes over experts, and so does bitsandbytes where they are stacked in one tensor."""
+    if any(trainable.is_routed(name) for name, _ in model.named_parameters()):
+        yield Choice("experts", "frozen", "--method full trains them")
     stacked = sum(p.numel() for n, p in model.named_parameters() if p.dim() == 3 and "expert" in n)
     if stacked:
         left = "frozen" if options.quantize == "none" else "frozen, and not quantised"

@@ -17,6 +17,8 @@ from truetune.engine.head import LogitTransform
 from truetune.engine.objectives import NextToken, Objective
 from truetune.engine.overrides import attention_named
 
+DELTA_RULE_CHUNK = 64
+
 
 @dataclass
 class Survey:
@@ -35,6 +37,8 @@ class Survey:
     attention_sinks: bool = False
     attention_dropout: bool = False
     narrowest_window: float = float("inf")
+    chunk: int = 1
+    """Recurrent layers pad each row to a multiple of this."""
     random: bool = False
     """Training mode draws random numbers."""
     sees_ahead: bool = False
@@ -53,12 +57,13 @@ class Survey:
 def survey(model: Any, longest: int, objective: Objective | None = None) -> Survey:
     """`longest` is the most tokens in a row of the job."""
     found = Survey(objective or NextToken())
-    ids = torch.arange(3, 9, device=model.device)[None]
+    ids = few_tokens(model)
     model.train()
     with torch.no_grad():
         _trace_modules(model, ids, found)
         _trace_attention(model, ids, longest, found)
     config = model.config.get_text_config()
+    found.chunk = _chunk(model, found.layers, config)
     if getattr(config, "output_router_logits", False) and not found.objective.pools:
         found.balances_router = found.row_by_row = True
         found.obstacle = "its config turns on a router's balancing loss, which counts every token"
@@ -66,6 +71,10 @@ def survey(model: Any, longest: int, objective: Objective | None = None) -> Surv
         found.row_by_row = True
         found.obstacle = "its rotary frequencies change with the length of rows this long"
     return found
+
+
+def few_tokens(model: Any) -> Tensor:
+    return torch.arange(3, 9, device=model.device)[None]
 
 
 def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
@@ -79,8 +88,7 @@ def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
 
     def watch(name: str, module: nn.Module) -> Any:
         def note(_: nn.Module, args: Any, output: Any) -> None:
-            # Some routers are linear layers that return more than their product.
-            if isinstance(output, Tensor) or isinstance(module, GradientCheckpointingLayer):
+            if isinstance(module, GradientCheckpointingLayer) or _is_product(module, output):
                 calls.append((name, args[:1]))
 
         return module.register_forward_hook(note)
@@ -114,6 +122,13 @@ def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
         if name in found.linears and counts[name] == 1 and args:
             readers[name.rpartition(".")[0], id(args[0])].append(name)
     found.groups = list(readers.values())
+
+
+def _is_product(linear: Any, output: Any) -> bool:
+    """Some routers return more than their product, and a grouped layer only blocks of it."""
+    if not isinstance(output, Tensor):
+        return False
+    return bool(output.shape[-1] == getattr(linear, "out_features", output.shape[-1]))
 
 
 @dataclass(frozen=True)
@@ -189,6 +204,14 @@ def _sees_ahead(model: Any, ids: Tensor) -> bool:
     first, second = (model.eval()(input_ids=each).logits[:, :-1] for each in (ids, other))
     model.train()
     return not torch.equal(first, second)
+
+
+def _chunk(model: Any, layers: list[str], config: Any) -> int:
+    """Mamba-2's mixers state theirs. The delta rule's is fixed in its function."""
+    parts = (part for name in layers for part in model.get_submodule(name).modules())
+    stated = [size for part in parts if (size := vars(part).get("chunk_size"))]
+    linear = "linear_attention" in (getattr(config, "layer_types", None) or ())
+    return max(stated, default=DELTA_RULE_CHUNK if linear else 1)
 
 
 def _rotary_limit(config: Any) -> float:

@@ -10,6 +10,7 @@ from truetune.doctor import agreement, weights
 from truetune.doctor.agreement import Gap
 from truetune.engine.layout import Layout, Measurement, Route, Unfit
 from truetune.engine.paths import Workload
+from truetune.engine.trainable import is_routed
 from truetune.findings import Finding, Stopped
 from truetune.options import Options
 from truetune.progress import Choice
@@ -66,14 +67,17 @@ class _Reference:
             true = self.layout.measure(rows, "plain", gradients=True) if count else self.true
             yield _gap(self.layout.measure(rows, "plain-otherwise", gradients=True), true)
 
-    def objection(self, route: Route) -> tuple[Finding | None, Gap]:
-        """Takes the route, and says what is wrong with it."""
+    def objection(self, route: Route, pads: bool = False) -> tuple[Finding | None, Gap]:
+        """Takes the route, and says what is wrong with it. If it `pads`, it also runs unpadded."""
         try:
             route.take()
         except Unfit as error:
             return _objection("fast-path-unfit", f"it cannot run this model ({error})"), Gap(np.inf)
         measured = self.layout.measure(self.rows, "chosen", gradients=True)
-        gap, leak = _gap(measured, self.true), self._leak(measured)
+        gap, leak = _gap(measured, self.true), self._leak(self.rows, measured)
+        if pads:  # transformers then builds no mask, and leaves it to each layer to be causal
+            alone = self.layout.measure(self.rows[:1], "chosen", gradients=False)
+            leak = max(leak, self._leak(self.rows[:1], alone))
         # One sample now and then understates the noise, and a sound route would be lost.
         while (objection := self._verdict(gap, leak)) and (noise := next(self._noises, None)):
             old, new = self._allowed, agreement.tolerance(self.layout.rounding, noise)
@@ -93,13 +97,13 @@ class _Reference:
             return _objection("gradient-mismatch", why, gap=gap.gradient, allowed=allowed.gradient)
         return None
 
-    def _leak(self, measured: Measurement) -> float:
+    def _leak(self, rows: list[Row], measured: Measurement) -> float:
         """Changes the end of the row that a tree would hold first. Only its own end may move."""
-        index = min(range(len(self.rows)), key=lambda i: self.rows[i].ids.tolist())
-        row = self.rows[index]
+        index = min(range(len(rows)), key=lambda i: rows[i].ids.tolist())
+        row = rows[index]
         start = len(row.ids) * 3 // 4
         ids = np.concatenate([row.ids[:start], np.abs(row.ids[start:] - 1)])
-        rows = [replace(row, ids=ids) if i == index else each for i, each in enumerate(self.rows)]
+        rows = [replace(row, ids=ids) if i == index else each for i, each in enumerate(rows)]
         unseen = np.concatenate(
             [(i != index) | (r.target_positions < start) for i, r in enumerate(rows)]
         )
@@ -132,7 +136,8 @@ def choose_path(
     with layout.perturbed():
         reference = _Reference(layout, rows)
         fix = "Give --target-modules without them, or try --precision fp32."
-        if silent := list(weights.check_gradients(reference.true.gradients, fix)):
+        always_used = {n: g for n, g in reference.true.gradients.items() if not is_routed(n)}
+        if silent := list(weights.check_gradients(always_used, fix)):
             raise Stopped(*silent)
 
         if options.engine == "plain":
@@ -145,7 +150,8 @@ def choose_path(
             proved = _prove_plain(reference, workload)
             if options.engine == "auto":
                 _tune(reference, proved, list(layout.tuned_routes(workload)), [], journal)
-    journal.proved(f"each of the {len(reference.true.gradients):,} trained tensors gets a gradient")
+    but = "" if len(always_used) == len(reference.true.gradients) else " outside the experts"
+    journal.proved(f"each of the {len(always_used):,} trained tensors{but} gets a gradient")
     journal.proved("changing a row moves no other row's loss")
     journal.proved("the largest step fits in memory")
     journal.chose([choice, *layout.choices()])
@@ -207,7 +213,7 @@ def _try_fast(
 
 
 def _prove_plain(reference: _Reference, workload: Workload) -> tuple[Route, Gap]:
-    objection, gap = reference.objection(route := reference.layout.plain_route(workload))
+    objection, gap = reference.objection(route := reference.layout.plain_route(workload), pads=True)
     if objection:
         message = f"This model cannot be trained to predict the next token: {objection.message}."
         fix = "Use a causal (decoder) model, or try --precision fp32."
