@@ -2,17 +2,19 @@
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, AutoModel
 from transformers.models.llama import modeling_llama
 
 import tiny
-from training_kit import check, chosen, stopping_finding, train
+import truetune
+from training_kit import SUMS, check, chosen, stopping_finding, train
 from truetune import UsageError
 from truetune.engine import adapters
 from truetune.engine.survey import survey
+from truetune.progress import Observer
 
 TEXTS = [{"text": f"Item {n} is {'good' if n % 2 else 'bad'}.", "label": n % 2} for n in range(16)]
 MLP = modeling_llama.LlamaMLP
@@ -151,3 +153,41 @@ def test_a_context_of_minus_one_is_no_limit(tmp_path):
 def test_a_model_without_a_table_of_tokens_is_refused(tmp_path, family):
     with pytest.raises(UsageError, match="table of token embeddings"):
         check(with_config(tmp_path, family, **tiny.SHAPE), TEXTS, task="classify")
+
+
+SHARED_EXPERT = {
+    "num_experts": 4,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+
+
+def test_peft_loads_a_shared_experts_adapter_and_adds_none_to_the_others(tmp_path):
+    model = tiny.save(tmp_path / "m", "qwen2_moe", **SHARED_EXPERT)
+    train(model, tmp_path / "first")
+    train(model, tmp_path / "second", adapter=str(tmp_path / "first"))
+    for run in (tmp_path / "first", tmp_path / "second"):
+        loaded = PeftModel.from_pretrained(tiny.model("qwen2_moe", **SHARED_EXPERT), run / "model")
+        assert sum("lora_" in name for name, _ in loaded.named_parameters()) == len(adapted(run))
+
+
+def test_layers_with_heads_of_different_sizes_give_answers(tmp_path):
+    shape = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
+    train(tiny.save(tmp_path / "m", "gemma4_text", **tiny.WINDOWED, **shape), tmp_path / "run")
+    tuned = truetune.load(tmp_path / "run", observer=Observer())
+    assert len(tuned.predict(SUMS[:3], max_new_tokens=3)) == 3
+    assert tuned._predictor._found.cached == 2 * 2 * (8 + 16)
+
+
+def test_a_weight_that_the_model_reads_itself_is_not_quantised(tmp_path):
+    run = train(tiny.save(tmp_path / "m", "mamba"), tmp_path / "run", quantize="4bit", steps=2)
+    assert not [finding for finding in run.findings if finding.severity == "error"]
+
+
+def test_a_model_that_cannot_run_quantised_says_so(monkeypatch, tmp_path):
+    class Reading(MLP):
+        def forward(self, x):
+            return self.up_proj(x) @ self.down_proj.weight.T
+
+    with pytest.raises(UsageError, match=r"fails on a few tokens.*--quantize none"):
+        check(llama_with(Reading, monkeypatch, tmp_path), quantize="4bit")

@@ -21,7 +21,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from truetune.engine.loading import quiet
 from truetune.engine.survey import Survey
-from truetune.engine.trainable import is_routed, trained
+from truetune.engine.trainable import is_routed, stacked_experts, trained
 from truetune.findings import UsageError
 from truetune.options import Options
 from truetune.progress import Choice
@@ -51,6 +51,9 @@ def add_adapter(
                 model, choices = new(model.unload(), passed_over=[*idle, *lost])
                 choices += _left_out(lost, "peft could not load their adapters again")
             choices += _left_out(idle, "the loss gives them no gradient")
+    if stacked_experts(model):
+        # peft shortens the names to their ends, and on loading takes those for the experts' too.
+        model.active_peft_config.target_modules = set(model.targeted_module_names)
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast does it, without a float32 copy

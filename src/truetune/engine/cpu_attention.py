@@ -37,7 +37,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, tree: Blocks, scale: float, window: 
     inputs = (x.transpose(0, 1).to(dtype).contiguous() for x in (stacked, k, v))
     with torch.autocast("cpu", enabled=False):
         out: Tensor = _Attention.apply(*inputs, tree.tiles(window, group, dtype))
-    return out.transpose(0, 1).flatten(1, 2).to(q.dtype)
+    return out.transpose(0, 1).flatten(1, 2).to(q.dtype).contiguous()
 
 
 class _Attention(torch.autograd.Function):

@@ -269,12 +269,9 @@ class Predictor:
 
     def _cache_room(self) -> float:
         """In tokens."""
-        config = self._stock.config.get_text_config()
         width = self._stock.get_input_embeddings().weight.shape[1]
-        if getattr(config, "num_key_value_heads", None) and getattr(config, "head_dim", None):
-            width = config.num_key_value_heads * config.head_dim
-        token = 2 * width * max(1, len(self._found.layers)) * self.machine.dtype.itemsize
-        return CACHE_SHARE * self.machine.free_memory() / token
+        token = self._found.cached or 2 * width * max(1, len(self._found.layers))
+        return CACHE_SHARE * self.machine.free_memory() / (token * self.machine.dtype.itemsize)
 
     def let_go(self) -> None:
         self._cleanup.close()

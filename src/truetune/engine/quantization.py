@@ -11,6 +11,8 @@ from truetune.findings import UsageError
 
 BYTES_PER_WEIGHT = {"4bit": 0.52, "8bit": 1.0}
 UNPACKED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+READ_DIRECTLY = (".*altup", "mixer.dt_proj", "indexer.weights_proj")
+"""Small layers whose weights Gemma 3n, Mamba and sparse attention take for floats."""
 
 
 def is_available() -> bool:
@@ -46,7 +48,7 @@ def arguments(config: Any, quantize: str, dtype: torch.dtype, spared: list[str])
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=spared,
+        llm_int8_skip_modules=[*spared, *READ_DIRECTLY],
     )
     return {"quantization_config": settings}
 

@@ -10,7 +10,7 @@ from truetune.engine import adapters, loading, memory, quantization, trainable
 from truetune.engine.machine import Machine
 from truetune.engine.objectives import NextToken, Objective
 from truetune.engine.survey import Survey, survey
-from truetune.findings import Finding, Stopped
+from truetune.findings import Finding, Stopped, UsageError
 from truetune.options import Options
 from truetune.progress import Choice
 
@@ -62,7 +62,7 @@ def load_subject(
 
     model, new_modules = checkpoint.load(machine.device, dtype, options.quantize)
     resized = loading.grow_embeddings(model, needs.vocab_size)
-    found = survey(model, needs.longest, needs.objective)
+    found = _surveyed(model, name, needs, options)
     if found.sees_ahead:
         raise Stopped(
             Finding(
@@ -95,11 +95,24 @@ def load_subject(
     )
 
 
+def _surveyed(model: Any, name: str, needs: Needs, options: Options) -> Survey:
+    try:
+        return survey(model, needs.longest, needs.objective)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # this is the model's first run, and it can fail in any way
+        quantised = options.quantize in quantization.BYTES_PER_WEIGHT
+        other = "--quantize none" if quantised else "--precision fp32"
+        raise UsageError(
+            f"{name} fails on a few tokens of text ({type(error).__name__}: {str(error)[:200]}). "
+            f"If it needs no other input, try {other}."
+        ) from error
+
+
 def _experts(model: Any, options: Options) -> Iterator[Choice]:
     """LoRA passes over experts, and so does bitsandbytes where they are stacked in one tensor."""
     if any(trainable.is_routed(name) for name, _ in model.named_parameters()):
         yield Choice("experts", "frozen", "--method full trains them")
-    stacked = sum(p.numel() for n, p in model.named_parameters() if p.dim() == 3 and "expert" in n)
-    if stacked:
+    if stacked := trainable.stacked_experts(model):
         left = "frozen" if options.quantize == "none" else "frozen, and not quantised"
         yield Choice("experts", left, f"{stacked:,} weights; --method full trains them")

@@ -33,6 +33,8 @@ class Survey:
     """The head's width: the vocabulary, or the classes."""
     logits: LogitTransform = field(default_factory=LogitTransform)
     head_dims: set[int] = field(default_factory=set)
+    cached: int = 0
+    """The numbers in a token's keys and values, over all layers."""
     attention_capped: bool = False
     attention_sinks: bool = False
     attention_dropout: bool = False
@@ -152,7 +154,7 @@ def _note_attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     kwargs.setdefault("is_causal", getattr(module, "is_causal", True))
-    noted.append((mask.window, {q.shape[-1], v.shape[-1]}, kwargs))
+    noted.append((mask.window, k.shape[1], (q.shape[-1], v.shape[-1]), kwargs))
     return q.new_zeros(len(q), q.shape[2], q.shape[1], v.shape[-1]), None
 
 
@@ -184,9 +186,10 @@ def _trace_attention(model: Any, ids: Tensor, longest: int, found: Survey) -> No
         found.obstacle = "some of its layers mix tokens without attention, so rows would leak"
     # Such a model may also count tokens by their place in a micro-batch, which outgrows a row.
     reach = max(longest, 2**16)
-    for masked_window, head_dims, kwargs in noted:
+    for masked_window, key_heads, head_dims, kwargs in noted:
         window = kwargs.get("sliding_window") or 0
-        found.head_dims |= head_dims
+        found.head_dims |= set(head_dims)
+        found.cached += key_heads * sum(head_dims)
         found.narrowest_window = min(found.narrowest_window, window or float("inf"))
         found.attention_capped |= bool(kwargs.get("softcap"))
         found.attention_sinks |= kwargs.get("s_aux") is not None

@@ -17,6 +17,11 @@ def trained(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
+def stacked_experts(model: nn.Module) -> int:
+    """How many weights are in experts that share one tensor."""
+    return sum(p.numel() for n, p in model.named_parameters() if p.dim() == 3 and "expert" in n)
+
+
 def is_routed(name: str) -> bool:
     """Of an expert that is a module of its own, which a few rows may never be sent to."""
     return bool(re.search(r"experts\.(expert_)?\d+\.", name))
