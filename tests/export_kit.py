@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 import tiny
 import truetune
 from training_kit import SUMS, train
+from truetune.engine import loading
 from truetune.progress import Observer
 
 IDS = torch.tensor([[1, *range(40, 70), 2]])
@@ -36,6 +37,16 @@ def logits(folder, ids=IDS):
     loader = AutoPeftModelForCausalLM if adapter else AutoModelForCausalLM
     with torch.no_grad():
         return loader.from_pretrained(str(folder), dtype=torch.float32)(input_ids=ids).logits
+
+
+def as_trained(run, quantize="none"):
+    model = loading.load_saved(run.model_dir, torch.device("cpu"), torch.float32, None, quantize)
+    with torch.no_grad():
+        return model(input_ids=IDS).logits
+
+
+def assert_same_model(out, run, ids=IDS):
+    torch.testing.assert_close(logits(out, ids), logits(run.model_dir, ids), atol=2e-5, rtol=0)
 
 
 def share_lost(exported, trained, base):

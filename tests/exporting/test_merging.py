@@ -10,16 +10,12 @@ from transformers import AutoTokenizer
 
 import tiny
 import truetune
-from export_kit import IDS, export, logits, quick_run, save_base, share_lost, tensors
+from export_kit import assert_same_model, export, logits, quick_run, save_base, share_lost, tensors
 from training_kit import codes
 from truetune.exporting import checkpoint, merging
 
 HEAD = {"target_modules": "q_proj,lm_head"}
 TIED = {"tie_word_embeddings": True}
-
-
-def assert_same_model(out, run, ids=IDS):
-    torch.testing.assert_close(logits(out, ids), logits(run.model_dir, ids), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -16,18 +16,10 @@ from transformers import (
 
 import tiny
 import truetune
-from export_kit import IDS, export, logits, quick_run, save_base, share_lost, tensors
-from truetune.engine import loading
+from export_kit import IDS, as_trained, export, logits, quick_run, save_base, share_lost, tensors
 
-CPU = torch.device("cpu")
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 LABELLED = [{"text": f"{n} apples", "label": ("even", "odd")[n % 2]} for n in range(8)]
-
-
-def as_trained(run, quantize="none"):
-    model = loading.load_saved(run.model_dir, CPU, torch.float32, None, quantize)
-    with torch.no_grad():
-        return model(input_ids=IDS).logits
 
 
 @pytest.mark.parametrize("options", [{}, {"dora": True, "target_modules": "q_proj"}])

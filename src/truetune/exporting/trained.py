@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
@@ -127,7 +128,7 @@ class Trained:
 
     @property
     def vocab_size(self) -> int:
-        return self.plain[self._tables[0]].shape[0]
+        return loading.unwrapped(self.model).config.get_text_config().vocab_size
 
     @cached_property
     def tied(self) -> bool:
@@ -151,11 +152,31 @@ class Trained:
     def _merged(self) -> dict[str, Weight]:
         if not self.has_adapter:
             return self.stored
-        stored, plain = Stored(loading.unwrapped(self.model), self.stored), dict(self.plain)
-        for name in self._tables:  # they may have grown, or have been one tensor until now
+        model, table = loading.unwrapped(self.model), self._tables[0]
+        stored, plain = Stored(model, self.stored), self.plain | {table: self._whole_table()}
+        ties = model.all_tied_weights_keys
+        source, whole, copies = ties.get(table, table), self._tables, []
+        if self.tied:  # the checkpoint may hold the table under a third name
+            plain[source] = plain[table]
+            whole, copies = [*whole, source], [name for name in ties if ties[name] == source]
+        elif not self.classifies:  # with `tie_word_embeddings` off, nothing at all is tied
+            whole = [*whole, *ties, *ties.values()]
+        for name in plain.keys() & whole:  # they may have grown, or have been one tensor until now
             plain[name] = Changed(**vars(plain[name]))
-        merged = stored.updated(plain, self._tables[1:] if self.tied else [])
+        merged = stored.updated(plain, copies)
         if self.classifies:  # the head that pre-training used is of no use any more
             used = stored.keys_in_use(plain)
             return {key: weight for key, weight in merged.items() if key in used}
         return merged
+
+    def _whole_table(self) -> Weight:
+        """Some models add rows of their own to `vocab_size`, which a grown table has lost."""
+        table = self.plain[self._tables[0]]
+        base = loading.Checkpoint(self.source, loading.saved_objective(self.folder)).outline()
+        spare = (
+            base.get_input_embeddings().num_embeddings - base.config.get_text_config().vocab_size
+        )
+        if (lost := self.vocab_size + spare - table.shape[0]) <= 0:
+            return table
+        shape = table.shape[0] + lost, table.shape[1]
+        return Weight(shape, table.dtype, lambda: F.pad(table.read(), (0, 0, 0, lost)))
