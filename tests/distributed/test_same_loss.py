@@ -100,3 +100,9 @@ def test_other_jobs_match_when_sharded(tmp_path, family, options):
         tiny.model(family).bfloat16().save_pretrained(model)
     wanted = run(model, tmp_path / "alone", steps=2, **options)
     assert_same(run(model, tmp_path / "sharded", steps=2, **options, **FSDP), wanted)
+
+
+def test_a_layer_with_fewer_outputs_than_devices(tmp_path):
+    experts = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    model = tiny.save(tmp_path / "model", "qwen2_moe", **experts)
+    assert_same(run(model, tmp_path / "two", **FSDP), run(model, tmp_path / "one"))

@@ -13,6 +13,7 @@ import truetune
 from training_kit import SUMS, check, chosen, stopping_finding, train
 from truetune import UsageError
 from truetune.engine import adapters
+from truetune.engine.lean_optimizer import LeanOptimizer
 from truetune.engine.survey import survey
 from truetune.progress import Observer
 
@@ -191,3 +192,36 @@ def test_a_model_that_cannot_run_quantised_says_so(monkeypatch, tmp_path):
 
     with pytest.raises(UsageError, match=r"fails on a few tokens.*--quantize none"):
         check(llama_with(Reading, monkeypatch, tmp_path), quantize="4bit")
+
+
+def test_token_rows_never_bypass_what_the_embeddings_compute(monkeypatch, tmp_path):
+    class Normed(nn.Embedding):
+        def forward(self, ids):
+            return nn.functional.normalize(super().forward(ids), dim=-1)
+
+    def built(self, config, build=modeling_llama.LlamaModel.__init__):
+        build(self, config)
+        self.embed_tokens.__class__ = Normed
+
+    model = tiny.model()
+    model.get_input_embeddings().weight.data[1] = 0
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(modeling_llama.LlamaModel, "__init__", built)
+    with pytest.raises(UsageError, match="changing what its embeddings compute"):
+        check(tmp_path)
+
+
+def test_the_lean_optimiser_leaves_float32_weights_unrounded():
+    parameter = nn.Parameter(torch.linspace(1, 2, 4096))
+    settings = {"weight_decay": 0, "max_grad_norm": 0, "scales_loss": False}
+    optimizer, before = LeanOptimizer({"router": parameter}, **settings), parameter.detach().clone()
+    parameter.grad.fill_(1)
+    optimizer.step(1e-4, torch.zeros(()))
+    assert (parameter.detach() - before).numpy() == pytest.approx(-1e-4, rel=0.01)
+    assert optimizer.asked({}, 1e-4)["router"] == pytest.approx(-1e-4, rel=0.01)
+
+
+def test_dora_on_8_bits_is_refused_on_a_cpu(llama):
+    with pytest.raises(UsageError, match="DoRA cannot read"):
+        check(llama, quantize="8bit", dora=True, device="cpu")

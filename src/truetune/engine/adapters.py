@@ -17,10 +17,11 @@ from peft import (
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from truetune.engine.loading import quiet
-from truetune.engine.survey import Survey
+from truetune.engine.survey import Survey, few_tokens
 from truetune.engine.trainable import is_routed, stacked_experts, trained
 from truetune.findings import UsageError
 from truetune.options import Options
@@ -43,6 +44,7 @@ def add_adapter(
         if options.adapter:
             model, choices = _earlier(model, options.adapter, found.objective.pools)
         else:
+            before = _at_the_tables(model) if token_ids else []
             live = [name for name in new_modules if name not in idle]
             new = partial(_new, found=found, options=options, token_ids=token_ids, new_modules=live)
             model, choices = new(model, passed_over=idle)
@@ -50,7 +52,15 @@ def add_adapter(
             if lost := _load(model, saved):
                 model, choices = new(model.unload(), passed_over=[*idle, *lost])
                 choices += _left_out(lost, "peft could not load their adapters again")
+            if token_ids and not all(map(_same, _at_the_tables(model), before)):
+                raise UsageError(
+                    "The data has tokens that this model never learnt, and peft cannot train their "
+                    "rows without changing what its embeddings compute. Pass --method full."
+                )
             choices += _left_out(idle, "the loss gives them no gradient")
+    on_cpu_in_8_bits = getattr(model, "is_loaded_in_8bit", False) and model.device.type == "cpu"
+    if on_cpu_in_8_bits and model.active_peft_config.use_dora:  # peft drops the weights' scales
+        raise UsageError("DoRA cannot read an 8-bit base on a CPU. Pass --quantize 4bit.")
     if stacked_experts(model):
         # peft shortens the names to their ends, and on loading takes those for the experts' too.
         model.active_peft_config.target_modules = set(model.targeted_module_names)
@@ -61,6 +71,19 @@ def add_adapter(
         parameter.data = parameter.data.float()
     found.random |= model.active_peft_config.lora_dropout > 0
     return model, choices
+
+
+@torch.no_grad()
+def _at_the_tables(model: Any) -> list[Tensor]:
+    """peft's trained rows replace these layers' own `forward`, with any norm or scale in it."""
+    outputs = [model.get_input_embeddings()(few_tokens(model))]
+    if head := model.get_output_embeddings():
+        outputs.append(head(head.weight[:1]))
+    return outputs
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return bool((a.float() - b.float()).norm() <= 0.01 * b.float().norm())
 
 
 def _load(model: Any, saved: dict[str, Tensor]) -> list[str]:
@@ -189,7 +212,12 @@ def perturbed(model: nn.Module) -> Iterator[None]:
     originals = {parameter: parameter.detach().clone() for parameter in sizes}
     generator = torch.Generator().manual_seed(0)
     for parameter, size in sizes.items():
-        parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter)
+        noise = size * torch.randn(parameter.shape, generator=generator).to(parameter)
+        if isinstance(parameter, DTensor):
+            noise = distribute_tensor(
+                noise, parameter.device_mesh, parameter.placements, src_data_rank=None
+            )
+        parameter.data += noise
     try:
         yield
     finally:

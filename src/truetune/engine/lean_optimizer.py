@@ -41,7 +41,7 @@ class LeanOptimizer(Optimizer):
             return
         for name, parameter in self.parameters.items():
             state = self._states[name]
-            step, before = int(state["step"].add_(1)), sample(parameter).float()
+            step, before = int(state["step"].add_(1)), sample(parameter).float().clone()
             assert parameter.grad is not None
             weights, gradients = parameter.data.view(-1), parameter.grad.view(-1)
             stride, asked = sample_stride(parameter), []
@@ -61,7 +61,9 @@ class LeanOptimizer(Optimizer):
                     weight_decay=self._decay[name],
                 )
                 asked.append(exact[-start % stride :: stride].clone())
-                weights[part] = rounded_stochastically(exact)
+                # transformers keeps some weights in float32, such as a router's.
+                is_exact = weights.dtype == exact.dtype
+                weights[part] = exact if is_exact else rounded_stochastically(exact)
             self._asked[name] = torch.cat(asked) - before
 
     def asked(self, before: Mapping[str, np.ndarray], lr: float) -> dict[str, np.ndarray]:

@@ -15,6 +15,7 @@ from truetune.engine.mesh.grid import Grid, most
 from truetune.engine.mesh.shelf import Shelf, layers_of
 from truetune.engine.mesh.spread import Cut, Spread
 from truetune.engine.mesh.tensor_parallel import Splitter, refusal
+from truetune.engine.survey import few_tokens
 from truetune.findings import UsageError
 from truetune.options import Options
 
@@ -81,7 +82,7 @@ def _calls(model: Any, machine: Machine) -> dict[nn.Module, Call]:
     with ExitStack() as hooks, machine.autocast():
         for layer in layers_of(model):
             hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
-        model(input_ids=torch.arange(3, 9, device=machine.device)[None], use_cache=False)
+        model(input_ids=few_tokens(model), use_cache=False)
     return calls
 
 

@@ -1,7 +1,7 @@
 """Each device holds a share of the model: by FSDP2, by tensor parallelism, or by both."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.experimental import implicit_replication
 
 from truetune.data.rows import Row
 from truetune.engine import heap, loading, memory, paths, suspects, trainable
@@ -136,13 +135,6 @@ class Shards(Replicas):
 
     def weights(self) -> Arrays:
         return self._spread.summarised(samples, self._optimizer.parameters)
-
-    @contextmanager
-    def perturbed(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            with implicit_replication():
-                stack.enter_context(super().perturbed())
-            yield
 
     def blame(self, rows: Sequence[Row]) -> tuple[str, list[int]]:
         """Row by row, since ranks see different shares and must agree on when to stop."""
