@@ -10,14 +10,19 @@ from transformers.models.llama import modeling_llama
 
 import tiny
 import truetune
+from engine_kit import CPU, row
 from training_kit import SUMS, check, chosen, stopping_finding, train
 from truetune import UsageError
 from truetune.engine import adapters
 from truetune.engine.lean_optimizer import LeanOptimizer
+from truetune.engine.loading import Checkpoint
+from truetune.engine.objectives import ClassLabel
+from truetune.engine.plain import PlainPath
 from truetune.engine.survey import survey
 from truetune.progress import Observer
 
 TEXTS = [{"text": f"Item {n} is {'good' if n % 2 else 'bad'}.", "label": n % 2} for n in range(16)]
+XLNET = {"d_model": 32, "n_layer": 1, "n_head": 2, "d_inner": 32, "vocab_size": tiny.VOCAB}
 MLP = modeling_llama.LlamaMLP
 
 
@@ -145,8 +150,7 @@ def with_config(folder, family, **shape):
 
 
 def test_a_context_of_minus_one_is_no_limit(tmp_path):
-    shape = {"d_model": 32, "n_layer": 1, "n_head": 2, "d_inner": 32, "vocab_size": tiny.VOCAB}
-    report = check(with_config(tmp_path, "xlnet", **shape), TEXTS, task="classify")
+    report = check(with_config(tmp_path, "xlnet", **XLNET), TEXTS, task="classify")
     assert chosen(report, "engine") == "plain"
 
 
@@ -225,3 +229,20 @@ def test_the_lean_optimiser_leaves_float32_weights_unrounded():
 def test_dora_on_8_bits_is_refused_on_a_cpu(llama):
     with pytest.raises(UsageError, match="DoRA cannot read"):
         check(llama, quantize="8bit", dora=True, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "reads"), [("xlnet", True), ("fnet", True), ("bert", False), ("longformer", False)]
+)
+def test_no_class_depends_on_how_its_row_was_padded(tmp_path, family, reads):
+    shape = XLNET if family == "xlnet" else tiny.SHAPE | {"attention_window": 8}
+    objective = ClassLabel(["a", "b"], pad_token_id=2)
+    checkpoint = Checkpoint(with_config(tmp_path, family, **shape), objective)
+    model = checkpoint.load(CPU.device, CPU.dtype)[0]
+    found = survey(model, 50, objective)
+    assert found.reads_padding == reads
+    path = PlainPath(model.eval(), found, CPU)
+    rows = [row([*range(5, 5 + n), 1], "." * n + "T") for n in (9, 12, 9, 20)]
+    alone = [path.losses([each], None).in_row_order()[0] for each in rows]
+    assert path.losses(rows, None).in_row_order() == pytest.approx(alone, abs=1e-5)
+    assert path.passes(rows) == (3 if reads else 1)

@@ -86,6 +86,8 @@ class PlainPath(Path):
             fitting = self.plan.tokens // self._room(len(rows[live[0]].ids))
             count = 1 if self.found.row_by_row else fitting
             lengths = np.array([len(rows[index].ids) for index in live[: max(1, count)]])
+            if self.found.reads_padding:
+                lengths = lengths[lengths == lengths[0]]
             # The padding that is spared if the rows from each one on have a pass of their own.
             spared = (lengths[0] - lengths) * np.arange(len(lengths), 0, -1)
             count = int(spared.argmax()) if spared.max() > overhead else len(lengths)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -48,6 +49,8 @@ class Survey:
     balances_router: bool = False
     row_by_row: bool = False
     """A row's loss would depend on the rows batched with it."""
+    reads_padding: bool = False
+    """A classifier's output would depend on what is behind the mask."""
     obstacle: str = ""
     """Why the fast path cannot be exact, where short proof rows might not show it."""
 
@@ -65,6 +68,8 @@ def survey(model: Any, longest: int, objective: Objective | None = None) -> Surv
         _trace_modules(model, ids, found)
         _trace_attention(model, ids, longest, found)
     config = model.config.get_text_config()
+    if found.objective.pools and found.obstacle:
+        found.reads_padding = _reads_padding(model, ids, config.pad_token_id)
     found.chunk = _chunk(model, found.layers, config)
     if getattr(config, "output_router_logits", False) and not found.objective.pools:
         found.balances_router = found.row_by_row = True
@@ -207,6 +212,21 @@ def _sees_ahead(model: Any, ids: Tensor) -> bool:
     first, second = (model.eval()(input_ids=each).logits[:, :-1] for each in (ids, other))
     model.train()
     return not torch.equal(first, second)
+
+
+@torch.enable_grad()
+def _reads_padding(model: Any, ids: Tensor, pad: int) -> bool:
+    """XLNet's head reads the last position, and FNet takes no mask. A gradient shows it exactly."""
+    ids = F.pad(ids + (ids == pad), (0, 2), value=pad)
+    shift = torch.zeros(model.get_input_embeddings().embedding_dim, device=ids.device)
+    shift.requires_grad_()
+
+    def tap(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+        return embeddings + (args[0] == pad)[..., None] * shift.to(embeddings)
+
+    with model.get_input_embeddings().register_forward_hook(tap):
+        logits = model(input_ids=ids, attention_mask=(ids != pad).long(), use_cache=False).logits
+    return bool(torch.autograd.grad(logits[0, 0], shift)[0].nan_to_num().any())
 
 
 def _chunk(model: Any, layers: list[str], config: Any) -> int:
