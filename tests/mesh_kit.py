@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import traceback
 
 import numpy as np
@@ -39,8 +40,10 @@ class Forked:
         if not self.pid:
             try:
                 gc.freeze()  # nothing that owned a descriptor closes it again
+                captured = sys.stderr.fileno()
                 os.closerange(3, descriptor)
                 os.closerange(descriptor + 1, 1024)
+                os.dup2(2, captured)  # or a socket would take its number, and get the warnings
                 os.environ.update(env)
                 forbid_coalesced_collectives()
                 worker.main(descriptor)

@@ -106,3 +106,17 @@ def test_a_layer_with_fewer_outputs_than_devices(tmp_path):
     experts = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
     model = tiny.save(tmp_path / "model", "qwen2_moe", **experts)
     assert_same(run(model, tmp_path / "two", **FSDP), run(model, tmp_path / "one"))
+
+
+@pytest.mark.parametrize("family", ["nystromformer", "longformer"])
+def test_a_sharded_model_is_surveyed_as_a_whole_one_is(tmp_path, family):
+    """One reads its padding, and the other has idle layers."""
+    still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "attention_window": 8}
+    model = tiny.save_encoder(tmp_path / "model", family, **still, max_position_embeddings=512)
+    job = {"data": LABELLED, "task": "classify", "steps": 3, "lr": 1e-4}
+    assert_same(run(model, tmp_path / "two", **job, **FSDP), run(model, tmp_path / "one", **job))
+
+
+def test_a_sharded_4_bit_base_spares_the_same_layers(tmp_path):
+    model, job = tiny.save(tmp_path / "model", "mamba"), {"quantize": "4bit", "steps": 3}
+    assert_same(run(model, tmp_path / "two", **job, **FSDP), run(model, tmp_path / "one", **job))

@@ -18,6 +18,7 @@ from training_kit import check, chosen, codes, train
 from truetune.data.prepare import prepare
 from truetune.engine import adapters, loading, trainable
 from truetune.engine.objectives import ClassLabel
+from truetune.engine.perturbation import perturbed
 from truetune.engine.plain import PlainPath
 from truetune.engine.survey import survey
 from truetune.findings import UsageError
@@ -65,7 +66,7 @@ def test_a_step_is_the_stock_models_row_by_row(tmp_path, family, method):
         model = loading.unwrapped(adapters.add_adapter(model, found, Options(), (), new)[0])
     model.set_attn_implementation("eager")  # the others may leave a soft cap out
     model.eval()  # an encoder has dropout
-    with adapters.perturbed(model):
+    with perturbed(model):
         losses = []
         for row, index in zip(data, ready.train.classes.tolist(), strict=True):
             inputs = ready.tokenizer(f"Name the mood.\n\n{row['text']}", return_tensors="pt")

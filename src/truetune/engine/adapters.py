@@ -1,12 +1,11 @@
 """A LoRA adapter, new or from an earlier run, with the rows of any tokens that need training."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import (
     LoraConfig,
     get_peft_model,
@@ -16,13 +15,13 @@ from peft import (
 )
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from truetune.engine import token_rows
 from truetune.engine.loading import quiet
-from truetune.engine.survey import Survey, few_tokens
-from truetune.engine.trainable import is_routed, stacked_experts, trained
+from truetune.engine.survey import Survey
+from truetune.engine.trainable import stacked_experts, trained
 from truetune.findings import UsageError
 from truetune.options import Options
 from truetune.progress import Choice
@@ -44,19 +43,13 @@ def add_adapter(
         if options.adapter:
             model, choices = _earlier(model, options.adapter, found.objective.pools)
         else:
-            before = _at_the_tables(model) if token_ids else []
             live = [name for name in new_modules if name not in idle]
             new = partial(_new, found=found, options=options, token_ids=token_ids, new_modules=live)
-            model, choices = new(model, passed_over=idle)
-            saved = get_peft_model_state_dict(model, save_embedding_layers=False)
-            if lost := _load(model, saved):
+            with token_rows.tables_unchanged(model) if token_ids else nullcontext():
+                model, choices = new(model, passed_over=idle)
+            if lost := _load(model, get_peft_model_state_dict(model, save_embedding_layers=False)):
                 model, choices = new(model.unload(), passed_over=[*idle, *lost])
-                choices += _left_out(lost, "peft could not load their adapters again")
-            if token_ids and not all(map(_same, _at_the_tables(model), before)):
-                raise UsageError(
-                    "The data has tokens that this model never learnt, and peft cannot train their "
-                    "rows without changing what its embeddings compute. Pass --method full."
-                )
+            choices += _left_out(lost, "peft could not load their adapters again")
             choices += _left_out(idle, "the loss gives them no gradient")
     on_cpu_in_8_bits = getattr(model, "is_loaded_in_8bit", False) and model.device.type == "cpu"
     if on_cpu_in_8_bits and model.active_peft_config.use_dora:  # peft drops the weights' scales
@@ -71,19 +64,6 @@ def add_adapter(
         parameter.data = parameter.data.float()
     found.random |= model.active_peft_config.lora_dropout > 0
     return model, choices
-
-
-@torch.no_grad()
-def _at_the_tables(model: Any) -> list[Tensor]:
-    """peft's trained rows replace these layers' own `forward`, with any norm or scale in it."""
-    outputs = [model.get_input_embeddings()(few_tokens(model))]
-    if head := model.get_output_embeddings():
-        outputs.append(head(head.weight[:1]))
-    return outputs
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return bool((a.float() - b.float()).norm() <= 0.01 * b.float().norm())
 
 
 def _load(model: Any, saved: dict[str, Tensor]) -> list[str]:
@@ -154,7 +134,7 @@ def _new(
 def _targets(
     found: Survey, wanted: tuple[str, ...] | None, whole: list[str], passed_over: Sequence[str]
 ) -> list[str]:
-    linears = [n for n in found.linears if n not in passed_over and not is_routed(n)]
+    linears = [n for n in found.linears if n not in passed_over]
     # peft trains every module with one of these names whole, under SEQ_CLS.
     linears = [n for n in linears if not any(f"{n}.".startswith(f"{w}.") for w in whole)]
     linears = [n for n in linears if not (whole and n.endswith(("classifier", "score")))]
@@ -199,27 +179,3 @@ def _earlier(model: Any, adapter: str, pools: bool) -> tuple[Any, list[Choice]]:
     return model, [
         Choice(f"adapter's {name}", value, "as saved") for name, value in settings.items()
     ]
-
-
-@contextmanager
-def perturbed(model: nn.Module) -> Iterator[None]:
-    """A tensor that starts at zero, as LoRA's B does, would hide others' gradients from a proof."""
-    sizes = {p: 0.01 for p in trained(model).values() if p.dim() == 1 and not p.any()}
-    for module in model.modules():
-        if isinstance(module, LoraLayer):
-            for adapter, layer in module.lora_B.items():
-                sizes[layer.weight] = 0.04 / (module.r[adapter] ** 0.5 * module.scaling[adapter])
-    originals = {parameter: parameter.detach().clone() for parameter in sizes}
-    generator = torch.Generator().manual_seed(0)
-    for parameter, size in sizes.items():
-        noise = size * torch.randn(parameter.shape, generator=generator).to(parameter)
-        if isinstance(parameter, DTensor):
-            noise = distribute_tensor(
-                noise, parameter.device_mesh, parameter.placements, src_data_rank=None
-            )
-        parameter.data += noise
-    try:
-        yield
-    finally:
-        for parameter, original in originals.items():
-            parameter.data.copy_(original)

@@ -31,7 +31,7 @@ def tree_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: None,
+    attention_mask: None,
     *,
     tree: Structure,
     scaling: float | None = None,

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from truetune.data.rows import Row
 from truetune.engine import (
-    adapters,
     heap,
     loading,
     memory,
     paths,
+    perturbation,
     routes,
     state_files,
     suspects,
@@ -242,7 +242,7 @@ class OneDevice:
             self._model.train()
 
     def perturbed(self) -> AbstractContextManager[None]:
-        return adapters.perturbed(self._model)
+        return perturbation.perturbed(self._model)
 
     @contextmanager
     def trial(self) -> Iterator[None]:

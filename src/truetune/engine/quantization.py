@@ -11,8 +11,8 @@ from truetune.findings import UsageError
 
 BYTES_PER_WEIGHT = {"4bit": 0.52, "8bit": 1.0}
 UNPACKED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
-READ_DIRECTLY = (".*altup", "mixer.dt_proj", "indexer.weights_proj")
-"""Small layers whose weights Gemma 3n, Mamba and sparse attention take for floats."""
+READ_DIRECTLY = {"gemma3n_text": "altup", "mamba": "dt_proj", "hy_v4": "weights_proj"}
+"""By the kind of model: small modules whose weights it takes for floats."""
 
 
 def is_available() -> bool:
@@ -35,6 +35,11 @@ def of_checkpoint(config: Any) -> str | None:
     )
 
 
+def read_directly(config: Any) -> set[str]:
+    name = READ_DIRECTLY.get(config.get_text_config().model_type)
+    return {name} if name else set()
+
+
 def arguments(config: Any, quantize: str, dtype: torch.dtype, spared: list[str]) -> dict[str, Any]:
     """For `from_pretrained`. `spared` modules keep their precision."""
     if unpack := UNPACKED.get(of_checkpoint(config) or ""):  # their kernels have no backward pass
@@ -48,7 +53,7 @@ def arguments(config: Any, quantize: str, dtype: torch.dtype, spared: list[str])
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=[*spared, *READ_DIRECTLY],
+        llm_int8_skip_modules=[*spared, *(f".*{name}" for name in read_directly(config))],
     )
     return {"quantization_config": settings}
 

@@ -80,12 +80,19 @@ class _Cache:
 
 
 def _attend(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, kept: _Cache, **rule: Any
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: None,
+    *,
+    kept: _Cache,
+    **rule: Any,
 ) -> tuple[Tensor, None]:
     q, k = q.to(v.dtype), k.to(v.dtype)
     if kept.tree is not None:
         kept.layers.append((kept.keep(k), kept.keep(v)))
-        return tree_attention(module, q, k, v, mask, tree=kept.tree, **rule)
+        return tree_attention(module, q, k, v, None, tree=kept.tree, **rule)
     keys, values = kept.layers[kept.at]
     kept.at += 1
     keys.write(k, kept.columns - 1)

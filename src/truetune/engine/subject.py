@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truetune.engine import adapters, loading, memory, quantization, trainable
+from truetune.engine import adapters, loading, memory, quantization, token_rows, trainable
 from truetune.engine.machine import Machine
 from truetune.engine.objectives import NextToken, Objective
 from truetune.engine.survey import Survey, survey
@@ -83,7 +83,7 @@ def load_subject(
             why = f"the loss gives them no gradient, as with {unreached[0]}"
             choices.append(Choice("frozen", f"{len(unreached):,} tensors", why))
     else:
-        unlearned = trainable.unlearned_tokens(model, needs.special_token_ids)
+        unlearned = token_rows.unlearned(model, needs.special_token_ids)
         tokens = sorted({*needs.new_token_ids, *unlearned})
         model, choices = adapters.add_adapter(model, found, options, tokens, new_modules, idle)
         choices += _experts(model, options)
@@ -110,9 +110,8 @@ def _surveyed(model: Any, name: str, needs: Needs, options: Options) -> Survey:
 
 
 def _experts(model: Any, options: Options) -> Iterator[Choice]:
-    """LoRA passes over experts, and so does bitsandbytes where they are stacked in one tensor."""
-    if any(trainable.is_routed(name) for name, _ in model.named_parameters()):
-        yield Choice("experts", "frozen", "--method full trains them")
-    if stacked := trainable.stacked_experts(model):
+    """Experts are mostly stacked in plain tensors, which LoRA and bitsandbytes both pass over."""
+    stacked = trainable.stacked_experts(model)
+    if stacked and not model.active_peft_config.target_parameters:
         left = "frozen" if options.quantize == "none" else "frozen, and not quantised"
         yield Choice("experts", left, f"{stacked:,} weights; --method full trains them")

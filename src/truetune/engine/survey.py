@@ -1,5 +1,6 @@
 """What a model does, learnt by running it on a few tokens rather than from its name."""
 
+import re
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -80,6 +81,11 @@ def survey(model: Any, longest: int, objective: Objective | None = None) -> Surv
     return found
 
 
+def is_routed(name: str) -> bool:
+    """Of an expert that is a module of its own, which a few rows may never be sent to."""
+    return bool(re.search(r"experts\.(expert_)?\d+\.", name))
+
+
 def few_tokens(model: Any) -> Tensor:
     return torch.arange(3, 9, device=model.device)[None]
 
@@ -87,6 +93,7 @@ def few_tokens(model: Any) -> Tensor:
 def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
     head = found.objective.head(model)
     calls: list[tuple[str, Any]] = []
+    watched: list[str] = []
     ramp = torch.tensor([1e-3, 1e30, -9.0, -1.0, 0.5, 3.0, 20.0], device=ids.device)
 
     def put_ramp(_: nn.Module, args: Any, output: Tensor) -> Tensor | None:
@@ -112,6 +119,7 @@ def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
                 hooks.enter_context(head.register_forward_hook(put_ramp))
             elif isinstance(module, kinds) and module not in parts:
                 hooks.enter_context(watch(name, module))
+                watched.append(name)
         before = randomness.state_of(ids.device)
         logits = model(input_ids=ids, use_cache=False).logits.flatten()
         found.random = not torch.equal(before, randomness.state_of(ids.device))
@@ -124,9 +132,10 @@ def _trace_modules(model: Any, ids: Tensor, found: Survey) -> None:
     for name in counts:
         is_layer = isinstance(model.get_submodule(name), GradientCheckpointingLayer)
         (found.layers if is_layer else found.linears).append(name)
+    found.linears += [name for name in watched if is_routed(name) and name not in counts]
     readers = defaultdict(list)
     for name, args in calls:
-        if name in found.linears and counts[name] == 1 and args:
+        if name in found.linears and counts[name] == 1 and args and not is_routed(name):
             readers[name.rpartition(".")[0], id(args[0])].append(name)
     found.groups = list(readers.values())
 
@@ -153,13 +162,13 @@ def _note_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: _Mask,
+    attention_mask: _Mask,
     *,
     noted: list[Any],
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     kwargs.setdefault("is_causal", getattr(module, "is_causal", True))
-    noted.append((mask.window, k.shape[1], (q.shape[-1], v.shape[-1]), kwargs))
+    noted.append((attention_mask.window, k.shape[1], (q.shape[-1], v.shape[-1]), kwargs))
     return q.new_zeros(len(q), q.shape[2], q.shape[1], v.shape[-1]), None
 
 

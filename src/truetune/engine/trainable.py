@@ -1,16 +1,14 @@
-"""Which of a model's own weights can learn from text, and which never have."""
+"""Which of a model's own weights can learn from text."""
 
-import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from truetune.engine.survey import few_tokens
+from truetune.engine.survey import few_tokens, is_routed
 
 
 def trained(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -20,11 +18,6 @@ def trained(model: nn.Module) -> dict[str, nn.Parameter]:
 def stacked_experts(model: nn.Module) -> int:
     """How many weights are in experts that share one tensor."""
     return sum(p.numel() for n, p in model.named_parameters() if p.dim() == 3 and "expert" in n)
-
-
-def is_routed(name: str) -> bool:
-    """Of an expert that is a module of its own, which a few rows may never be sent to."""
-    return bool(re.search(r"experts\.(expert_)?\d+\.", name))
 
 
 def idle_layers(model: Any, names: list[str]) -> list[str]:
@@ -71,20 +64,3 @@ def freeze_unreached(model: Any, idle: list[str]) -> list[str]:
         model.get_parameter(name).requires_grad_(False)
     model.zero_grad()
     return unreached
-
-
-def unlearned_tokens(model: Any, candidates: list[int]) -> list[int]:
-    """Rows that pre-training never reached are near zero, or all but equal to each other."""
-    padding = model.get_input_embeddings().padding_idx  # its row is meant to stay at zero
-    candidates = [token for token in candidates if token != padding]
-    unlearned = torch.zeros(len(candidates), dtype=torch.bool, device=model.device)
-    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
-        table = layer.weight.detach()
-        rows = table[candidates].float()
-        unlearned |= rows.norm(dim=1) < 0.01 * table.norm(dim=1).float().median()
-        directions = F.normalize(rows).T
-        twins = [
-            (F.normalize(part.float()) @ directions > 0.999).sum(0) for part in table.split(8192)
-        ]
-        unlearned |= torch.stack(twins).sum(0) > 1  # each row is its own twin
-    return [token for token, flag in zip(candidates, unlearned.tolist(), strict=True) if flag]

@@ -10,7 +10,7 @@ from truetune.doctor import agreement, weights
 from truetune.doctor.agreement import Gap
 from truetune.engine.layout import Layout, Measurement, Route, Unfit
 from truetune.engine.paths import Workload
-from truetune.engine.trainable import is_routed
+from truetune.engine.survey import is_routed
 from truetune.findings import Finding, Stopped
 from truetune.options import Options
 from truetune.progress import Choice

@@ -19,10 +19,11 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 
 class Shelf:
-    """Until a layer is filled, its weights are zeros that all layers share.
+    """Until a layer is filled, its weights are noise that all layers share.
 
-    That is enough to learn the model's structure and to add an adapter. The true values are maps
-    of the files, whose pages all processes share and the system may drop.
+    That is enough to learn the model's structure and to add an adapter; zeros would hide what
+    depends on what. The true values are maps of the files, whose pages all processes share and the
+    system may drop.
     """
 
     def __init__(self, quantize: str) -> None:
@@ -30,18 +31,21 @@ class Shelf:
         self.stored: dict[nn.Parameter, Tensor] = {}
         self._quantize, self._hooks = quantize, ExitStack()
 
-    def put(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    def put(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         self._dtype, loaded_as = dtype, model.dtype
         within = {parameter for layer in layers_of(model) for parameter in layer.parameters()}
-        zeros: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
+        self._spared = quantization.read_directly(model.config)
+        noise: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
+        generator = torch.Generator(device).manual_seed(0)
         for parameter in model.parameters():
             wanted = dtype if parameter.dtype == loaded_as else parameter.dtype
             if parameter not in within:
                 parameter.data = parameter.data.to(device, wanted, copy=True)
                 continue
-            if (form := (parameter.shape, wanted)) not in zeros:
-                zeros[form] = torch.zeros(parameter.shape, dtype=wanted, device=device)
-            self.stored[parameter], parameter.data = parameter.data, zeros[form]
+            if (form := (parameter.shape, wanted)) not in noise:
+                empty = torch.empty(parameter.shape, dtype=wanted, device=device)
+                noise[form] = empty.normal_(std=0.02, generator=generator)
+            self.stored[parameter], parameter.data = parameter.data, noise[form]
             if parameter.requires_grad:
                 hook = parameter.register_post_accumulate_grad_hook(_forget_gradient)
                 self._hooks.enter_context(hook)
@@ -53,10 +57,10 @@ class Shelf:
 
     def run(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Fills the layer for one pass."""
-        zeros = {parameter: parameter.data for parameter in layer.parameters()}
+        noise = {parameter: parameter.data for parameter in layer.parameters()}
         with swapped(self._filled(layer)):
             output = type(layer).forward(layer, *args, **kwargs)
-        for parameter, data in zeros.items():
+        for parameter, data in noise.items():
             parameter.data = data
         return output
 
@@ -69,6 +73,7 @@ class Shelf:
             place_of(layer, name): _in_4_bits(module, self._dtype)
             for name, module in layer.named_modules()
             if self._quantize == "4bit" and type(module) is nn.Linear and "lora_" not in name
+            if self._spared.isdisjoint(name.split("."))
         }
 
 

@@ -20,7 +20,7 @@ def tree_attention(
     query: Any,
     key: Any,
     value: Any,
-    mask: None,
+    attention_mask: None,
     *,
     forest: tuple[Bridge, Trees],
     scaling: float | None = None,

@@ -173,7 +173,7 @@ def _spread(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.reshape(-1)[::gap][:SIZE]
     places = torch.arange(0, size, gap, device=tensor.device)[:SIZE]
     if not tensor.is_sparse:
-        return tensor.take(places)
+        return tensor[torch.unravel_index(places, tensor.shape)]
     width = size // len(tensor)
     rows = tensor.index_select(0, places // width).to_dense().reshape(-1, width)
     return rows.gather(1, places[:, None] % width)[:, 0]
