@@ -51,7 +51,7 @@ def test_layers_stay_in_the_checkpoints_file_until_they_are_filled(tmp_path):
 
     shelf.fill(layers[1])
     assert torch.equal(layers[1].mlp.up_proj.weight, shelf.stored[layers[1].mlp.up_proj.weight])
-    assert not layers[2].mlp.up_proj.weight.any()
+    assert layers[2].mlp.up_proj.weight.data_ptr() == layers[3].mlp.up_proj.weight.data_ptr()
 
 
 def test_a_sharded_rank_gives_back_what_it_frees(llama, monkeypatch):
