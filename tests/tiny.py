@@ -31,6 +31,11 @@ SHAPE = {
 }
 WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "head_dim": 8}
+SHARED_EXPERT = {
+    "num_experts": 4,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {},

@@ -103,8 +103,7 @@ def test_other_jobs_match_when_sharded(tmp_path, family, options):
 
 
 def test_a_layer_with_fewer_outputs_than_devices(tmp_path):
-    experts = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
-    model = tiny.save(tmp_path / "model", "qwen2_moe", **experts)
+    model = tiny.save(tmp_path / "model", "qwen2_moe", **tiny.SHARED_EXPERT)
     assert_same(run(model, tmp_path / "two", **FSDP), run(model, tmp_path / "one"))
 
 

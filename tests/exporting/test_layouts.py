@@ -14,7 +14,7 @@ from export_kit import as_trained, assert_same_model, export, logits, quick_run,
 from truetune.exporting import stored
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-SHARED = EXPERTS | {"shared_expert_intermediate_size": 16}
+SHARED = EXPERTS | tiny.SHARED_EXPERT
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 PROPHET = {"num_decoder_layers": 1, "num_decoder_attention_heads": 4, "decoder_ffn_dim": 48}
 

@@ -160,19 +160,14 @@ def test_a_model_without_a_table_of_tokens_is_refused(tmp_path, family):
         check(with_config(tmp_path, family, **tiny.SHAPE), TEXTS, task="classify")
 
 
-SHARED_EXPERT = {
-    "num_experts": 4,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-}
-
-
 def test_peft_loads_a_shared_experts_adapter_and_adds_none_to_the_others(tmp_path):
-    model = tiny.save(tmp_path / "m", "qwen2_moe", **SHARED_EXPERT)
+    model = tiny.save(tmp_path / "m", "qwen2_moe", **tiny.SHARED_EXPERT)
     train(model, tmp_path / "first")
     train(model, tmp_path / "second", adapter=str(tmp_path / "first"))
     for run in (tmp_path / "first", tmp_path / "second"):
-        loaded = PeftModel.from_pretrained(tiny.model("qwen2_moe", **SHARED_EXPERT), run / "model")
+        loaded = PeftModel.from_pretrained(
+            tiny.model("qwen2_moe", **tiny.SHARED_EXPERT), run / "model"
+        )
         assert sum("lora_" in name for name, _ in loaded.named_parameters()) == len(adapted(run))
 
 

@@ -77,7 +77,10 @@ class _Regathered(torch.autograd.Function):
         ctx.blocks, ctx.rule = blocks, rule
         ctx.stream = randomness.state_of(q.device) if rule.dropout else None
         # Without gradients SDPA may take another kernel, which would draw another dropout.
-        with torch.enable_grad(), saved_tensors_hooks(lambda _: None, lambda x: x):
+        with (
+            torch.set_grad_enabled(rule.dropout > 0),
+            saved_tensors_hooks(lambda _: None, lambda x: x),
+        ):
             return tuple(_attend(*_inputs(q, k, v, b), sinks, b, rule).detach() for b in blocks)
 
     @staticmethod

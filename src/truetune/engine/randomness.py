@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 
+def drawn_on(device: torch.device) -> list[torch.device]:
+    """A job on an accelerator also draws on the host."""
+    return [device] if device.type == "cpu" else [torch.device("cpu"), device]
+
+
 def state_of(device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.get_rng_state()

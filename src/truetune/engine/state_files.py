@@ -16,7 +16,6 @@ from truetune.engine.optimizer import Optimizer
 SHARD_BYTES = 2**30
 """Saving needs about this much of the host's memory, however large the model."""
 RANDOM = "random.safetensors"
-HOST = torch.device("cpu")
 
 
 def save(folder: Path, optimizer: Optimizer, machine: Machine, weights_only: bool) -> None:
@@ -24,7 +23,7 @@ def save(folder: Path, optimizer: Optimizer, machine: Machine, weights_only: boo
     _write(folder, "weights", optimizer.parameters)
     if not weights_only:
         _write(folder, "optimizer", optimizer.state())
-        streams = {device.type: randomness.state_of(device) for device in (HOST, machine.device)}
+        streams = {d.type: randomness.state_of(d) for d in randomness.drawn_on(machine.device)}
         save_file(streams, folder / RANDOM, {"precision": machine.precision})
 
 
@@ -38,7 +37,7 @@ def restore(folder: Path, optimizer: Optimizer, machine: Machine, weights_only: 
             if file.metadata()["precision"] != machine.precision:
                 optimizer.loss_scale.copy_(first_scale)
         streams = load_file(folder / RANDOM)
-        for device in (HOST, machine.device):
+        for device in randomness.drawn_on(machine.device):
             if device.type in streams:  # a run may have moved to another kind of device
                 randomness.restore(streams[device.type], device)
 

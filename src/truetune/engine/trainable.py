@@ -53,7 +53,7 @@ def _logits(model: Any, names: Iterable[str], change: Callable[[str, Tensor], Te
 
 
 def freeze_unreached(model: Any, idle: list[str]) -> list[str]:
-    """Weights that text never passes through, such as a vision tower's, are left as they are."""
+    """Freezes the `idle` layers, and what text never passes through, such as a vision tower."""
     model(input_ids=few_tokens(model), use_cache=False).logits.sum().backward()
     unreached = [
         name

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from truetune.data.rows import Row
-from truetune.engine import paths, state_files
+from truetune.engine import paths, randomness, state_files
 from truetune.engine.layout import Arrays, Measurement, Reading, Route
 from truetune.engine.machine import Machine
 from truetune.engine.mesh.dealing import deal
@@ -133,13 +133,10 @@ class Replicas(OneDevice):
             self._share_streams()
 
     def _share_streams(self) -> None:
-        device = self.machine.device
         dist.broadcast(self._optimizer.loss_scale, 0)
-        dist.broadcast(stream := torch.get_rng_state(), 0)
-        torch.set_rng_state(stream)
-        if device.type == "cuda":
-            dist.broadcast(stream := torch.cuda.get_rng_state(device), 0)
-            torch.cuda.set_rng_state(stream, device)
+        for device in randomness.drawn_on(self.machine.device):
+            dist.broadcast(stream := randomness.state_of(device), 0)
+            randomness.restore(stream, device)
 
     def _with_state(self, work: Callable[[Any], None]) -> None:
         """`work` runs on the first rank, with a stand-in for an optimiser of whole tensors."""
